@@ -1,0 +1,189 @@
+"""The C++ runtime. Private to turbo: the headers under src/turbo/ document each field."""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Errors are raised as the classes of turbo.errors.
+
+MAX_LOGPROBS: int
+MAX_TOKEN_BIASES: int
+
+# models/spec.h
+
+class MatrixFormat:
+    def __init__(self, dtype: str, bits: int = 0, group: int = 0, zeros: bool = False) -> None: ...
+
+class ProjectionSpec:
+    def __init__(self, format: MatrixFormat, bias: bool = False, column_order: str = "") -> None: ...
+
+class AttentionSpec:
+    def __init__(
+        self,
+        *,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        qk_norm: bool,
+        window: int,
+        q: ProjectionSpec,
+        k: ProjectionSpec,
+        v: ProjectionSpec,
+        o: ProjectionSpec,
+    ) -> None: ...
+
+class FeedForwardSpec:
+    def __init__(self, *, width: int, gate: ProjectionSpec, up: ProjectionSpec, down: ProjectionSpec) -> None: ...
+
+class LayerSpec:
+    def __init__(self, mixer: AttentionSpec, feed_forward: FeedForwardSpec) -> None: ...
+
+class ModelSpec:
+    def __init__(
+        self,
+        *,
+        vocabulary: int,
+        token_limit: int,
+        hidden: int,
+        context: int,
+        norm_epsilon: float,
+        rope_frequencies: Sequence[float],
+        rope_scale: float,
+        embedding: MatrixFormat,
+        tied: bool,
+        head: ProjectionSpec,
+        layers: Sequence[LayerSpec],
+    ) -> None: ...
+
+# backends/factory.h
+
+class BackendKind(enum.Enum):
+    reference = 0
+    cpu = 1
+    cuda = 2
+
+class Card:
+    ordinal: int
+    name: str
+    bus_id: str
+    architecture: int
+    total_bytes: int
+    drives_display: bool
+
+class CardSearch:
+    cards: list[Card]
+    problem: str
+    unusable: bool
+
+def find_cards() -> CardSearch: ...
+def default_threads() -> int: ...
+
+class Backend:
+    """An open device. An Engine takes it over."""
+
+    def __init__(
+        self,
+        kind: BackendKind,
+        *,
+        threads: int = 1,
+        ordinal: int = 0,
+        library_folder: str = "",
+        tuning_folder: str = "",
+    ) -> None: ...
+    @property
+    def name(self) -> str: ...
+    def free_bytes(self) -> int: ...
+    def read_bandwidth(self) -> float:
+        """Measures the bytes a second at which the device streams its memory."""
+
+# engine/plan.h
+
+class Settings:
+    session_len: int | None
+    max_batch_size: int | None
+    max_prefill_token_num: int | None
+    cache_max_entry_count: float | None
+    cache_tokens: int | None
+    gpu_memory: int | None
+    tp: int
+    threads: int
+    prefix_caching: bool
+    graphs: bool
+    overlap: bool
+
+class DeviceDescription:
+    def __init__(self, kind: BackendKind, name: str, free_bytes: int, drives_display: bool = False) -> None: ...
+
+class Plan:
+    fits: bool
+    refusal: str
+    notes: list[str]
+    device_bytes: int
+    weights_bytes: int
+    workspace_bytes: int
+    cache_bytes: int
+    kv_bytes_per_token: int
+    session_len: int
+    max_batch_size: int
+    prefill_chunk: int
+    pages: int
+
+def make_plan(spec: ModelSpec, settings: Settings, device: DeviceDescription) -> Plan: ...
+
+# engine/engine.h
+
+class Request:
+    prompt: list[int]
+    max_new_tokens: int  # clamped to what the session has left
+    min_new_tokens: int  # until then, stop_ids are banned
+    stop_ids: list[int]  # a stop id ends the request, and is delivered as its last token
+    temperature: float  # 0 for greedy
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    seed: int  # 64 bits, unsigned
+    logit_bias: dict[int, float]  # -inf bans a token
+    logprobs: int | None  # how many of the best to report beside the chosen one
+    logits: bool  # generate nothing, and deliver the prompt's logits
+
+class Update:
+    request: int
+    tokens: list[int]  # new since the request's last update
+    logprobs: list[dict[int, float]]  # for each of them, if asked for
+    cached_tokens: int
+    finish_reason: str | None  # "stop", "length", "abort" or "error", on a request's last update
+    error: str
+    logits: NDArray[np.float32] | None
+
+class Outbox:
+    """Where the forward loop leaves updates, without the GIL. Many requests may share one."""
+
+    def fileno(self) -> int:
+        """Readable while updates wait: for select.poll and asyncio."""
+    def take(self) -> list[Update]:
+        """Never blocks. A request's waiting updates come merged into one."""
+
+class Stats:
+    running: int
+    waiting: int
+    pages_total: int
+    pages_in_use: int
+    pages_cached: int
+    preemptions: int
+
+class Engine:
+    def __init__(self, spec: ModelSpec, plan: Plan, backend: Backend, read: Callable[[str], NDArray[Any]]) -> None:
+        """Loads the model, calling `read` on this thread for each tensor of the engine format, then starts the loop."""
+    def submit(self, request: Request, outbox: Outbox) -> int:
+        """Returns the request's id. Raises RequestError for invalid input, and DeviceError after a fault."""
+    def cancel(self, request: int) -> None:
+        """Never blocks, and ignores a request that has ended."""
+    def stats(self) -> Stats: ...
+    def close(self) -> None:
+        """Ends every request with "abort", stops the loop and frees the device. It may be called again."""

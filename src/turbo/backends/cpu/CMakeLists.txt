@@ -1,0 +1,1 @@
+turbo_layer(cpu SOURCES *.cpp NEEDS turbo_ops)

@@ -1,0 +1,63 @@
+// The memory plan: a pure function of the model, the settings and the device, made before anything is loaded.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "turbo/models/spec.h"
+#include "turbo/ops/footprint.h"
+
+namespace turbo {
+
+// What is left out, the plan chooses. What is given, it keeps or refuses.
+struct Settings {
+  std::optional<int> session_len;
+  std::optional<int> max_batch_size;
+  std::optional<int> max_prefill_token_num;
+  std::optional<double> cache_max_entry_count;
+  std::optional<int64_t> cache_tokens;
+  std::optional<int64_t> gpu_memory;
+  int tp = 1;
+  int threads = 1;
+  bool prefix_caching = true;
+  bool graphs = true;   // CUDA: replay decode steps
+  bool overlap = true;  // CUDA: prepare a step while the one before it runs
+};
+
+struct DeviceDescription {
+  BackendKind kind = BackendKind::cpu;
+  std::string name;
+  int64_t free_bytes = 0;  // on a card, once its context exists
+  bool drives_display = false;
+};
+
+// Bytes are for one rank.
+struct Plan {
+  bool fits = false;
+  std::string refusal;             // if it does not fit: what needs how much, and the settings that would help
+  std::vector<std::string> notes;  // each setting that was lowered, and why
+
+  int64_t device_bytes = 0;
+  int64_t weights_bytes = 0;
+  int64_t workspace_bytes = 0;
+  int64_t cache_bytes = 0;
+  int64_t kv_bytes_per_token = 0;
+
+  int session_len = 0;  // never more than the pool holds
+  int max_batch_size = 0;
+  int step_tokens = 0;         // the most in one step, decoding tokens included; at least max_batch_size
+  int prefill_chunk = 0;       // the most prompt tokens in one step
+  int busy_prefill_chunk = 0;  // the same while other sequences decode
+  int pages = 0;
+  int steps_in_flight = 1;
+  bool prefix_caching = true;
+  std::vector<int> graph_sizes;  // ascending batch sizes; empty for no graphs
+  OpLimits limits;
+};
+
+// Throws ModelError for a spec that cannot run, and Error for settings that make no sense.
+Plan make_plan(const ModelSpec& spec, const Settings& settings, const DeviceDescription& device);
+
+}  // namespace turbo

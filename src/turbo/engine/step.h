@@ -1,0 +1,57 @@
+// What the scheduler hands to the model's side for one step, and what comes back. Host integers only.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "turbo/ops/sampling.h"
+
+namespace turbo {
+
+struct SamplingParams {
+  // The executor fills in `sequence`, `first_bias` and `bias_count`.
+  SampleRow row{0, 0, 0, 1, 0, 1, 0, 0, 0, 0, 0, 0, 0};
+  std::vector<TokenBias> biases;
+};
+
+struct StepSequence {
+  int slot = 0;
+  int start = 0;                // the position of its first token
+  std::vector<int32_t> tokens;  // empty: one token, which the previous step leaves on the device with its position
+  std::vector<int32_t> pages;   // enough for all positions up to its last token
+  // Set if its last token is followed by a sample.
+  std::shared_ptr<const SamplingParams> sampling;
+  // For a penalized sequence's first sample in this slot: all its tokens so far, from which its counts are made.
+  std::vector<int32_t> history;
+  int prompt_length = 0;
+  // If set, [tokens, vocabulary] floats of host memory for the logits of every token.
+  float* logits = nullptr;
+
+  int token_count() const { return tokens.empty() ? 1 : static_cast<int>(tokens.size()); }
+};
+
+struct Step {
+  std::vector<StepSequence> sequences;  // in any order
+  std::vector<int32_t> freed_pages;     // since the last step; with checks on they are filled with NaN first
+};
+
+struct SequenceResult {
+  std::vector<TokenLogprob> tokens;             // none, or one, which may be kNotFinite or kNothingAllowed
+  std::vector<std::vector<TokenLogprob>> best;  // for each of `tokens`, best first, if logprobs were asked for
+};
+
+using StepResult = std::vector<SequenceResult>;  // in the order of Step::sequences
+
+// Runs steps in order. One thread drives it, which need not be the one that made it.
+// After it has thrown, it can only be destroyed.
+class Executor {
+ public:
+  virtual ~Executor() = default;
+  // Enqueues a step. At most Plan::steps_in_flight may be unfinished.
+  virtual void launch(const Step& step) = 0;
+  // Waits for the oldest unfinished step.
+  virtual StepResult finish() = 0;
+};
+
+}  // namespace turbo

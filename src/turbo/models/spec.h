@@ -1,0 +1,57 @@
+// What a model is, without its weights. docs/format.md names the tensors that go with it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "turbo/ops/matrix.h"
+
+namespace turbo {
+
+// How one projection is stored. Its shape follows from the sizes around it.
+struct ProjectionSpec {
+  MatrixFormat format;
+  bool bias = false;
+  // Empty, or the name of an int32 tensor: stored column c takes input column_order[c] (GPTQ's act-order).
+  // Projections of one input are fused if their formats and these names are equal.
+  std::string column_order;
+};
+
+struct AttentionSpec {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;
+  bool qk_norm = false;
+  int window = 0;  // 0 for the whole context
+  ProjectionSpec q, k, v, o;
+};
+
+struct FeedForwardSpec {
+  int width = 0;
+  ProjectionSpec gate, up, down;
+};
+
+struct LayerSpec {
+  AttentionSpec mixer;
+  FeedForwardSpec feed_forward;
+};
+
+struct RopeSpec {
+  std::vector<float> frequencies;  // one for each pair of turned dimensions
+  float scale = 1;                 // of cos and sin (YaRN)
+};
+
+struct ModelSpec {
+  int vocabulary = 0;   // rows of the embedding and the head
+  int token_limit = 0;  // ids from here on are padding, and are never sampled
+  int hidden = 0;
+  int context = 0;  // the longest that the model was made for
+  float norm_epsilon = 0;
+  RopeSpec rope;
+  MatrixFormat embedding;
+  bool tied = false;  // the head is the embedding
+  ProjectionSpec head;
+  std::vector<LayerSpec> layers;
+};
+
+}  // namespace turbo

@@ -1,0 +1,44 @@
+#include "turbo/ops/backend.h"
+
+#include "turbo/core/error.h"
+#include "turbo/core/transfer.h"
+#include "turbo/ops/validate.h"
+
+namespace turbo {
+
+Backend::Backend(BackendKind kind, std::unique_ptr<Device> device, Checks checks)
+    : kind_(kind), device_(std::move(device)), allocator_(*device_, checks), stream_(*device_, "compute") {}
+
+void Backend::prepare(const OpLimits& limits) {
+  limits_ = limits;
+  scratch_ = allocator_.allocate("scratch", DType::u8, 1, footprint().scratch_bytes(limits), stream_);
+  on_prepare();
+}
+
+Matrix Backend::create_matrix(std::string name, const MatrixShape& shape) {
+  validate_shape(name, shape);
+  Matrix matrix{shape, allocator_.allocate(std::move(name), DType::u8, 1, footprint().matrix_bytes(shape), stream_)};
+  fill(allocator_, *matrix.storage, 0, stream_);
+  return matrix;
+}
+
+void Backend::write_rows(Matrix& matrix, const HostMatrix& part, int64_t first_row, int64_t row_step) {
+  require(static_cast<bool>(scratch()), "write_rows: the back end has not been prepared");
+  validate_rows(matrix.shape, part, first_row, row_step);
+  allocator_.use("write_rows", {{"matrix", *matrix.storage, Access::write}, {"scratch", scratch(), Access::write}},
+                 stream_);
+  pack(matrix, part, first_row, row_step);
+}
+
+void Backend::run(const Op& op, Stream& stream) {
+  require(static_cast<bool>(scratch()), name_of(op), ": the back end has not been prepared");
+  validate(op, footprint(), limits_);
+  if (allocator_.checking()) {
+    std::vector<Use> uses = uses_of(op);
+    uses.push_back({"scratch", scratch(), Access::write});
+    allocator_.use(name_of(op), uses, stream);
+  }
+  launch(op, stream);
+}
+
+}  // namespace turbo

@@ -1,0 +1,44 @@
+// Weight matrices: the one form in which they are stored and handed over, and the opaque form that a back end keeps.
+#pragma once
+
+#include <cstdint>
+
+#include "turbo/core/allocator.h"
+
+namespace turbo {
+
+// Dense, or integers in groups along a row: weight = (integer - zero) * scale.
+struct MatrixFormat {
+  DType dtype = DType::f16;  // of dense weights, or of the scales: f32, f16 or bf16
+  int bits = 0;              // 0 for dense, 4 or 8
+  int group = 0;             // 32, 64 or 128, and a divisor of the columns
+  bool zeros = false;        // without them, every zero is 2^(bits - 1)
+
+  bool quantized() const { return bits != 0; }
+  bool operator==(const MatrixFormat& other) const {
+    return dtype == other.dtype && bits == other.bits && group == other.group && zeros == other.zeros;
+  }
+};
+
+struct MatrixShape {
+  int64_t rows = 0;     // outputs: any number
+  int64_t columns = 0;  // inputs: a multiple of 8
+  MatrixFormat format;
+};
+
+// Some rows of a matrix, in plain host memory. The views may be strided.
+struct HostMatrix {
+  MatrixShape shape;
+  Tensor weight;  // [rows, columns] dtype, or [rows, columns * bits / 8] u8 with the even column in the low nibble
+  Tensor scales;  // [rows, columns / group] dtype
+  Tensor zeros;   // [rows, columns / group] u8
+  Tensor bias;    // [rows, 1] of any float type; absent means 0
+};
+
+// A matrix and its bias, in a layout that only the back end which made it knows.
+struct Matrix {
+  MatrixShape shape;
+  Buffer storage;  // [1, matrix_bytes] u8
+};
+
+}  // namespace turbo

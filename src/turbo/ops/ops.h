@@ -1,0 +1,119 @@
+// Every op, as a struct of its arguments. ops/reference/ is the plain statement of what each computes.
+//
+// "act" is the back end's activation type: fp16 on CUDA, and fp32 elsewhere. Sums are always fp32.
+// Tensors are contiguous unless marked strided. Float tensors start on 16 bytes, and so do their rows, except those
+// of logits, which may have any width.
+#pragma once
+
+#include <variant>
+
+#include "turbo/ops/batch.h"
+#include "turbo/ops/kv_layout.h"
+#include "turbo/ops/matrix.h"
+#include "turbo/ops/sampling.h"
+
+namespace turbo {
+
+// Replaces each kFromSlot in the batch, and writes its positions and cache rows.
+// A padding sequence gets start 0, and its token gets kPadding for both.
+struct BeginStep {
+  Batch batch;
+  Tensor slots;  // [slots] SlotState
+};
+
+// out[t] = table[ids[t]]. The table may be the output head's matrix.
+struct Embed {
+  const Matrix* table = nullptr;
+  Tensor ids;  // [tokens, 1] i32
+  Tensor out;  // [tokens, columns] f32
+};
+
+// out[i] = weight * x[r] / sqrt(mean(x[r]^2) + epsilon), where r is rows[i], or i if there are no `rows`.
+struct RmsNorm {
+  Tensor x;       // [tokens, width] f32
+  Tensor rows;    // [count, 1] i32, optional
+  Tensor weight;  // [1, width] f32
+  float epsilon = 0;
+  Tensor out;  // [count, width] act
+};
+
+// out[t][c] = x[t][columns[c]], or 0 where columns[c] < 0: the input of a matrix whose columns are reordered.
+struct GatherColumns {
+  Tensor x;        // [tokens, width] act
+  Tensor columns;  // [1, count] i32
+  Tensor out;      // [tokens, count] act
+};
+
+// What Linear does with y = input_scale * (matrix . x) + bias.
+enum class Epilogue {
+  store,        // out = y                                              act or f32
+  add,          // out += y                                             f32
+  swiglu,       // out[i] = output_scale * silu(y[2i]) * y[2i + 1]      act, half as wide as y
+  swiglu_onto,  // out = output_scale * silu(out) * y                   act, for a gate that could not be fused
+};
+
+struct Linear {
+  Tensor x;  // [tokens, columns] act
+  const Matrix* matrix = nullptr;
+  Epilogue epilogue = Epilogue::store;
+  Tensor out;  // [tokens, rows], strided
+  // Powers of two, which keep a feed-forward's hidden activations inside fp16's range.
+  float input_scale = 1;
+  float output_scale = 1;
+};
+
+// For each head of q and k: RMS norm if it has weights, then RoPE, which turns the pairs (i, i + frequencies.columns)
+// by the fp32 product position * frequencies[i] and multiplies them by rope_scale; later dimensions pass through.
+// Then q goes to `queries`, and k and v to the cache, all padded with zeros to stored_dim.
+// A padding token gets zero queries and leaves the cache alone.
+struct RopeAndCache {
+  Tensor qkv;  // [tokens, (heads + 2 * kv_heads) * head_dim] act
+  int heads = 0;
+  Tensor q_norm;  // [1, head_dim] f32, optional
+  Tensor k_norm;  // likewise
+  float epsilon = 0;
+  Tensor frequencies;  // [1, at most head_dim / 2] f32
+  float rope_scale = 1;
+  Batch batch;
+  KvCache cache;
+  Tensor queries;  // [tokens, heads * stored_dim] act
+};
+
+// Causal attention over the cache, which already holds the batch's own keys and values.
+// Head h reads KV head h / (heads / kv_heads). A padding token gets zeros.
+struct Attention {
+  Tensor queries;  // [tokens, heads * stored_dim] act
+  int heads = 0;
+  float scale = 1;  // of the scores
+  int window = 0;   // a token sees this many, itself included; 0 for all
+  Batch batch;
+  KvCache cache;
+  Tensor out;  // [tokens, heads * head_dim] act
+};
+
+// Picks each row's next token, which will stand at position start + token_count of its sequence.
+//
+// Logprobs are the model's own: the log-softmax of the whole row as given, which must be finite. For the choice, ids
+// from token_limit on are dropped, then come `penalize` and the biases. Temperature 0 takes the largest. Otherwise a
+// token's weight is exp((logit - largest) / temperature), and three filters apply in turn, each keeping ties: the
+// top_k heaviest; the fewest heaviest that hold top_p of what is left; those of at least min_p. The winner has the
+// largest weight / -log1p(-race_uniform). The lowest id breaks every tie.
+//
+// The slot then gets its new length and next token (0 after a failure), and its count if the row is penalized.
+// A padding row changes nothing.
+struct Sample {
+  Tensor logits;  // [rows, vocabulary] f32, strided; overwritten
+  int token_limit = 0;
+  Tensor rows;       // [rows] SampleRow
+  Tensor biases;     // [any] TokenBias
+  Tensor sequences;  // Batch::sequences, after BeginStep
+  Tensor slots;      // [slots] SlotState
+  Tensor counts;     // [slots, vocabulary] u16
+  Tensor chosen;     // [rows] TokenLogprob, whose token may be kNotFinite or kNothingAllowed
+  // [rows, kMaxLogprobs] TokenLogprob: the min(logprobs, token_limit) best below token_limit, in any order.
+  Tensor best;
+};
+
+using Op = std::variant<BeginStep, Embed, RmsNorm, GatherColumns, Linear, RopeAndCache, Attention, Sample>;
+
+}  // namespace turbo

@@ -1,0 +1,19 @@
+# One program for each folder, named as in test_core. They land beside the CUDA libraries, and find them there.
+find_package(GTest REQUIRED)
+set(CMAKE_CXX_FLAGS_RELEASE -O1)  # quicker to build, and the tests spend their time in the libraries
+
+file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
+add_library(test_support STATIC ${support})
+target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(test_support PUBLIC turbo_backends GTest::gtest)
+
+foreach(layer core ops backends weights cache models engine)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${layer}/*.cpp)
+  if(NOT sources)
+    continue()
+  endif()
+  add_executable(test_${layer} ${sources})
+  target_link_libraries(test_${layer} PRIVATE turbo_${layer} test_support GTest::gtest_main)
+  add_test(NAME ${layer} COMMAND test_${layer})
+  set_tests_properties(${layer} PROPERTIES ENVIRONMENT TURBO_CHECK=1)
+endforeach()

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "turbo/backends/factory.h"
+
+namespace turbo::test {
+
+// Why this machine or build cannot run that kind of back end; empty if it can.
+std::string why_unavailable(BackendKind kind);
+
+// With checks on, unless TURBO_CHECK asks for the sanitizer's kind.
+std::unique_ptr<Backend> open(BackendKind kind, int threads = 2);
+
+}  // namespace turbo::test
