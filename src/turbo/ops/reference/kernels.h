@@ -1,0 +1,18 @@
+#pragma once
+
+#include "turbo/ops/ops.h"
+
+namespace turbo::reference {
+
+void pack(Matrix& matrix, const HostMatrix& part, int64_t first_row, int64_t row_step);
+
+void run(const BeginStep& op);
+void run(const Embed& op);
+void run(const RmsNorm& op);
+void run(const GatherColumns& op);
+void run(const Linear& op);
+void run(const RopeAndCache& op);
+void run(const Attention& op);
+void run(const Sample& op);
+
+}  // namespace turbo::reference

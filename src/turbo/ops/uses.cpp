@@ -1,0 +1,69 @@
+// Each op's name, and what it reads and writes.
+#include <iterator>
+
+#include "turbo/ops/validate.h"
+
+namespace turbo {
+namespace {
+
+constexpr Access kRead = Access::read, kWrite = Access::write;
+
+std::vector<Use> uses(const BeginStep& op) {
+  return {{"sequences", op.batch.sequences, kWrite},   {"pages", op.batch.pages, kRead},
+          {"token_ids", op.batch.token_ids, kWrite},   {"positions", op.batch.positions, kWrite},
+          {"cache_rows", op.batch.cache_rows, kWrite}, {"slots", op.slots, kRead}};
+}
+
+std::vector<Use> uses(const Embed& op) {
+  return {{"table", *op.table->storage, kRead}, {"ids", op.ids, kRead}, {"out", op.out, kWrite}};
+}
+
+std::vector<Use> uses(const RmsNorm& op) {
+  return {{"x", op.x, kRead}, {"rows", op.rows, kRead}, {"weight", op.weight, kRead}, {"out", op.out, kWrite}};
+}
+
+std::vector<Use> uses(const GatherColumns& op) {
+  return {{"x", op.x, kRead}, {"columns", op.columns, kRead}, {"out", op.out, kWrite}};
+}
+
+std::vector<Use> uses(const Linear& op) {
+  return {{"x", op.x, kRead}, {"matrix", *op.matrix->storage, kRead}, {"out", op.out, kWrite}};
+}
+
+std::vector<Use> uses(const RopeAndCache& op) {
+  return {{"qkv", op.qkv, kRead},
+          {"q_norm", op.q_norm, kRead},
+          {"k_norm", op.k_norm, kRead},
+          {"frequencies", op.frequencies, kRead},
+          {"positions", op.batch.positions, kRead},
+          {"cache_rows", op.batch.cache_rows, kRead},
+          {"cache", op.cache.pages, kWrite},
+          {"queries", op.queries, kWrite}};
+}
+
+std::vector<Use> uses(const Attention& op) {
+  return {{"queries", op.queries, kRead},   {"sequences", op.batch.sequences, kRead},
+          {"pages", op.batch.pages, kRead}, {"positions", op.batch.positions, kRead},
+          {"cache", op.cache.pages, kRead}, {"out", op.out, kWrite}};
+}
+
+std::vector<Use> uses(const Sample& op) {
+  return {{"logits", op.logits, kWrite},      {"rows", op.rows, kRead},    {"biases", op.biases, kRead},
+          {"sequences", op.sequences, kRead}, {"slots", op.slots, kWrite}, {"counts", op.counts, kWrite},
+          {"chosen", op.chosen, kWrite},      {"best", op.best, kWrite}};
+}
+
+}  // namespace
+
+const char* name_of(const Op& op) {
+  constexpr const char* kNames[] = {"BeginStep", "Embed",        "RmsNorm",   "GatherColumns",
+                                    "Linear",    "RopeAndCache", "Attention", "Sample"};
+  static_assert(std::size(kNames) == std::variant_size_v<Op>);
+  return kNames[op.index()];
+}
+
+std::vector<Use> uses_of(const Op& op) {
+  return std::visit([](const auto& arguments) { return uses(arguments); }, op);
+}
+
+}  // namespace turbo

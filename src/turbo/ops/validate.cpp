@@ -1,0 +1,212 @@
+#include "turbo/ops/validate.h"
+
+#include <cmath>
+
+#include "turbo/core/error.h"
+
+namespace turbo {
+namespace {
+
+constexpr int64_t kAlignment = 16;
+
+enum class Layout {
+  contiguous,
+  strided,
+  logits,  // strided, with rows that may start anywhere
+};
+
+class Validator {
+ public:
+  Validator(const char* op, const Footprint& footprint, const OpLimits& limits)
+      : op_(op), footprint_(footprint), act_(footprint.activation), limits_(limits) {}
+
+  void operator()(const BeginStep& op) const {
+    batch(op.batch);
+    records<SlotState>("slots", op.slots, op.slots.rows);
+  }
+
+  void operator()(const Embed& op) const {
+    const MatrixShape& shape = matrix("table", op.table);
+    within("tokens", op.ids.rows, limits_.tokens);
+    tensor("ids", op.ids, DType::i32, op.ids.rows, 1);
+    tensor("out", op.out, DType::f32, op.ids.rows, shape.columns);
+  }
+
+  void operator()(const RmsNorm& op) const {
+    const int64_t width = op.x.columns, count = op.rows ? op.rows.rows : op.x.rows;
+    within("rows", count, limits_.tokens);
+    multiple_of_8("width", width);
+    tensor("x", op.x, DType::f32, op.x.rows, width);
+    if (op.rows) tensor("rows", op.rows, DType::i32, count, 1);
+    tensor("weight", op.weight, DType::f32, 1, width);
+    epsilon(op.epsilon);
+    tensor("out", op.out, act_, count, width);
+  }
+
+  void operator()(const GatherColumns& op) const {
+    const int64_t tokens = op.x.rows, count = op.columns.columns;
+    within("tokens", tokens, limits_.tokens);
+    multiple_of_8("count of columns", count);
+    tensor("x", op.x, act_, tokens, op.x.columns);
+    tensor("columns", op.columns, DType::i32, 1, count);
+    tensor("out", op.out, act_, tokens, count);
+  }
+
+  void operator()(const Linear& op) const {
+    const MatrixShape& shape = matrix("matrix", op.matrix);
+    const int64_t tokens = op.x.rows;
+    within("tokens", tokens, limits_.tokens);
+    within("columns", shape.columns, limits_.matrix_columns);
+    if (shape.format.quantized()) within("quantised weights", shape.rows * shape.columns, limits_.quantized_elements);
+    tensor("x", op.x, act_, tokens, shape.columns);
+    power_of_two("input_scale", op.input_scale);
+    power_of_two("output_scale", op.output_scale);
+
+    if (op.epilogue == Epilogue::swiglu) {
+      check(shape.rows % 2 == 0, "expected an even number of rows for swiglu, found ", shape.rows);
+      tensor("out", op.out, act_, tokens, shape.rows / 2, Layout::strided);
+    } else if (op.epilogue == Epilogue::store && op.out.dtype == DType::f32) {
+      tensor("out", op.out, DType::f32, tokens, shape.rows, Layout::logits);
+    } else {
+      tensor("out", op.out, op.epilogue == Epilogue::add ? DType::f32 : act_, tokens, shape.rows, Layout::strided);
+    }
+  }
+
+  void operator()(const RopeAndCache& op) const {
+    const int64_t tokens = batch(op.batch), heads = op.heads, head_dim = op.cache.head_dim;
+    cache(op.cache, op.heads);
+    tensor("qkv", op.qkv, act_, tokens, (heads + 2 * op.cache.kv_heads) * head_dim);
+    if (op.q_norm) tensor("q_norm", op.q_norm, DType::f32, 1, head_dim);
+    if (op.k_norm) tensor("k_norm", op.k_norm, DType::f32, 1, head_dim);
+    epsilon(op.epsilon);
+    check(op.frequencies.columns <= head_dim / 2, "expected at most ", head_dim / 2, " frequencies, found ",
+          op.frequencies.columns);
+    tensor("frequencies", op.frequencies, DType::f32, 1, op.frequencies.columns);
+    positive("rope_scale", op.rope_scale);
+    tensor("queries", op.queries, act_, tokens, heads * op.cache.stored_dim);
+  }
+
+  void operator()(const Attention& op) const {
+    const int64_t tokens = batch(op.batch), heads = op.heads;
+    cache(op.cache, op.heads);
+    tensor("queries", op.queries, act_, tokens, heads * op.cache.stored_dim);
+    positive("scale", op.scale);
+    check(op.window >= 0, "expected a window of 0 or more, found ", op.window);
+    tensor("out", op.out, act_, tokens, heads * op.cache.head_dim);
+  }
+
+  void operator()(const Sample& op) const {
+    const int64_t rows = op.logits.rows, vocabulary = op.logits.columns;
+    within("rows", rows, limits_.sequences);
+    within("logits a row", vocabulary, limits_.vocabulary);
+    within("tokens below token_limit", op.token_limit, vocabulary);
+    tensor("logits", op.logits, DType::f32, rows, vocabulary, Layout::logits);
+    records<SampleRow>("rows", op.rows, rows);
+    records<TokenBias>("biases", op.biases, op.biases.rows);
+    records<BatchSequence>("sequences", op.sequences, op.sequences.rows);
+    records<SlotState>("slots", op.slots, op.slots.rows);
+    tensor("counts", op.counts, DType::u16, op.slots.rows, vocabulary);
+    records<TokenLogprob>("chosen", op.chosen, rows);
+    tensor("best", op.best, DType::i32, rows, kMaxLogprobs * kRecordColumns<TokenLogprob>);
+  }
+
+ private:
+  // The parts are only joined on failure, so they must be plain values.
+  template <class... Parts>
+  void check(bool condition, const Parts&... parts) const {
+    if (!condition) fail(op_, ": ", parts...);
+  }
+
+  void within(const char* what, int64_t count, int64_t limit) const {
+    check(count >= 1 && count <= limit, "expected 1 to ", limit, " ", what, ", found ", count);
+  }
+
+  void multiple_of_8(const char* what, int64_t value) const {
+    check(value > 0 && value % 8 == 0, "expected a ", what, " that is a positive multiple of 8, found ", value);
+  }
+
+  void positive(const char* what, float value) const {
+    check(std::isfinite(value) && value > 0, "expected a positive ", what, ", found ", value);
+  }
+
+  void power_of_two(const char* what, float value) const {
+    int exponent = 0;
+    check(std::frexp(value, &exponent) == 0.5f, "expected a power of two for ", what, ", found ", value);
+  }
+
+  void epsilon(float value) const {
+    check(std::isfinite(value) && value >= 0, "expected an epsilon of 0 or more, found ", value);
+  }
+
+  void tensor(const char* role, const Tensor& found, DType dtype, int64_t rows, int64_t columns,
+              Layout layout = Layout::contiguous) const {
+    const Tensor expected = Tensor::host(nullptr, dtype, rows, columns);
+    check(static_cast<bool>(found), role, ": expected ", expected, ", found nothing");
+    check(found.dtype == dtype && found.rows == rows && found.columns == columns, role, ": expected ", expected,
+          ", found ", found);
+    const auto address = reinterpret_cast<uintptr_t>(found.data);
+    const int64_t alignment = is_float(dtype) ? kAlignment : size_of(dtype);
+    check(address % alignment == 0, role, ": expected a start on ", alignment, " bytes, found one ",
+          address % alignment, " past that");
+    if (rows <= 1) return;
+    const bool dense = layout == Layout::contiguous;
+    check(dense ? found.stride == columns : found.stride >= columns, role, ": expected a stride of ",
+          dense ? "" : "at least ", columns, ", found ", found.stride);
+    check(layout == Layout::logits || found.stride * size_of(dtype) % alignment == 0, role,
+          ": expected rows that start on ", alignment, " bytes, found a stride of ", found.stride, " ", dtype);
+  }
+
+  template <class Record>
+  void records(const char* role, const Tensor& found, int64_t count) const {
+    tensor(role, found, DType::i32, count, kRecordColumns<Record>);
+  }
+
+  const MatrixShape& matrix(const char* role, const Matrix* found) const {
+    check(found && *found->storage, role, ": expected a matrix, found nothing");
+    tensor(role, *found->storage, DType::u8, 1, footprint_.matrix_bytes(found->shape));
+    return found->shape;
+  }
+
+  // Returns the number of tokens.
+  int64_t batch(const Batch& found) const {
+    const int64_t sequences = found.sequences.rows, tokens = found.token_ids.rows;
+    within("sequences", sequences, limits_.sequences);
+    within("tokens", tokens, limits_.tokens);
+    records<BatchSequence>("sequences", found.sequences, sequences);
+    tensor("pages", found.pages, DType::i32, found.pages.rows, 1);
+    tensor("token_ids", found.token_ids, DType::i32, tokens, 1);
+    tensor("positions", found.positions, DType::i32, tokens, 1);
+    tensor("cache_rows", found.cache_rows, DType::i32, tokens, 1);
+    const int64_t others = sequences - found.decoding;
+    check(found.decoding >= 0 && others >= 0, "expected 0 to ", sequences, " decoding sequences, found ",
+          found.decoding);
+    check(tokens >= sequences && tokens <= found.decoding + others * found.longest, found.decoding,
+          " decoding sequences and ", others, " of 1 to ", found.longest, " tokens cannot make ", tokens, " tokens");
+    return tokens;
+  }
+
+  void cache(const KvCache& found, int heads) const {
+    within("heads", heads, limits_.heads);
+    check(found.kv_heads >= 1 && heads % found.kv_heads == 0, "expected a number of KV heads that divides ", heads,
+          ", found ", found.kv_heads);
+    multiple_of_8("head_dim", found.head_dim);
+    within("dimensions a head", found.head_dim, std::min<int64_t>(limits_.head_dim, kMaxHeadDim));
+    const int stored_dim = footprint_.stored_head_dim(found.head_dim);
+    check(found.stored_dim == stored_dim, "expected a stored_dim of ", stored_dim, ", found ", found.stored_dim);
+    tensor("cache", found.pages, DType::f16, found.pages.rows, kv_page_elements(found.kv_heads, stored_dim),
+           Layout::strided);
+  }
+
+  const char* op_;
+  const Footprint& footprint_;
+  DType act_;
+  const OpLimits& limits_;
+};
+
+}  // namespace
+
+void validate(const Op& op, const Footprint& footprint, const OpLimits& limits) {
+  std::visit(Validator(name_of(op), footprint, limits), op);
+}
+
+}  // namespace turbo
