@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("TURBO_CHECK", "1")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: needs an NVIDIA card and a CUDA build")
+
+
+def why_no_cuda():
+    from turbo import _core
+
+    search = _core.find_cards()
+    if not search.cards:
+        return search.problem or "there is no NVIDIA card"
+    if not any(Path(_core.__file__).parent.glob("libturbo_cuda_*.so")):
+        return "turbo was built without a CUDA library"
+    return None
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    """Each value of EngineConfig.device in turn."""
+    if request.param == "cuda" and (reason := why_no_cuda()):
+        pytest.skip(reason)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """A folder of larger fixtures that the repository does not hold."""
+    folder = Path(os.environ.get("TURBO_SHARED") or Path(__file__).resolve().parents[3] / "shared")
+    if not folder.is_dir():
+        pytest.skip(f"no fixtures at {folder}: set TURBO_SHARED")
+    return folder
