@@ -26,6 +26,8 @@ PanelLayout panel_layout(const MatrixShape& shape) {
   return layout;
 }
 
+int64_t span_bytes(int64_t stored_dim) { return sizeof(SoftmaxState) + stored_dim * sizeof(float); }
+
 namespace {
 
 // With more sequences than this, there is work for the threads without sharing out each one's spans.
@@ -40,9 +42,9 @@ int64_t matrix_bytes(const MatrixShape& shape) {
 int64_t scratch_bytes(const OpLimits& limits) {
   const int64_t spans =
       std::min(limits.sequences, kSplitSequences) * limits.heads * ceil_div(limits.context, kSpanTokens);
-  const int64_t span_bytes = sizeof(SoftmaxState) + round_up(limits.head_dim, kPanelRows) * sizeof(float);
+  const int64_t attention_bytes = spans * span_bytes(round_up(limits.head_dim, kPanelRows));
   const int64_t sample_bytes = std::max(limits.threads, 1) * kSampleScratchRows * limits.vocabulary * sizeof(float);
-  return std::max({spans * span_bytes, sample_bytes, int64_t{1}});
+  return std::max({attention_bytes, sample_bytes, int64_t{1}});
 }
 
 }  // namespace

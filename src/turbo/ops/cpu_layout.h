@@ -37,6 +37,9 @@ struct SoftmaxState {
   float total;    // of the weights exp(score - largest); 0 if it has seen no position
 };
 
+// A state and its weighted sum of values, as the scratch buffer holds them when threads share out a query's spans.
+int64_t span_bytes(int64_t stored_dim);
+
 // Sampling keeps this many rows of fp32, as wide as the vocabulary, for each thread.
 inline constexpr int kSampleScratchRows = 2;
 

@@ -1,0 +1,77 @@
+// The inner loops, which are compiled once for each instruction set. They see plain pointers and structs alone: an
+// inline function shared with other code could be linked in its AVX2 form, and run on a processor that lacks it.
+#pragma once
+
+#include <cstdint>
+
+#include "turbo/ops/cpu_layout.h"
+#include "turbo/ops/ops.h"
+
+namespace turbo::cpu {
+
+// These keep a block's inputs in the L2 cache, and its sums on the stack.
+inline constexpr int kBlockPanels = 4;
+inline constexpr int kBlockTokens = 144;
+
+// Some tokens and some rows of a Linear.
+struct LinearBlock {
+  const PanelLayout* layout;
+  const uint8_t* panels;
+  int rows;        // at most kBlockPanels * kPanelRows
+  int tokens;      // at most kBlockTokens
+  const float* x;  // [tokens, columns]
+  float* out;
+  int64_t out_stride;
+  Epilogue epilogue;
+  float input_scale;
+  float output_scale;
+};
+
+inline constexpr int kBlockQueries = 24;
+
+// The positions from `begin` up to `end`.
+struct Range {
+  int begin;
+  int end;
+};
+
+// Some queries of one sequence that read the same KV head.
+// Both tiles of a page are panels of fp16 weights, so attention is two products with Linear's inner loop:
+// keys are [kPageTokens / kPanelRows][dim][kPanelRows], and values [dim / kPanelRows][kPageTokens][kPanelRows].
+struct AttentionBlock {
+  int count;  // at most kBlockQueries
+  int dim;
+  float scale;
+  const int32_t* page_table;
+  const uint16_t* tiles;  // this head's, in page 0
+  int64_t page_stride;
+  Range visible[kBlockQueries];                // neither bound falls from one query to the next
+  float queries[kBlockQueries * kMaxHeadDim];  // [count, dim]
+};
+
+struct Kernels {
+  const char* isa;
+
+  void (*linear)(const LinearBlock& block);
+
+  // Each query's softmax over one span: its state, and [count, dim] sums of weighted values, not yet normalised.
+  void (*attend)(const AttentionBlock& block, int span, SoftmaxState* states, float* sums);
+
+  float (*largest)(const float* x, int64_t count);
+  // The sum of exp(x - largest), or NaN unless every x is finite.
+  double (*sum_exp)(const float* x, int64_t count, float largest);
+  // x = exp((x - largest) / temperature)
+  void (*weigh)(float* x, int64_t count, float largest, float temperature);
+};
+
+namespace scalar {
+Kernels kernels();
+}
+namespace avx2 {
+Kernels kernels();
+}
+
+// The best that this processor runs, up to `cap`: a value of TURBO_ISA, which may be null or empty.
+Kernels choose_kernels(const char* cap);
+
+}  // namespace turbo::cpu

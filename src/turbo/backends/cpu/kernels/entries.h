@@ -1,0 +1,14 @@
+// One instruction set's entries in the table of kernels.
+#pragma once
+
+#include "turbo/backends/cpu/kernels.h"
+
+namespace turbo::cpu::TURBO_KERNEL_ISA {
+
+void linear(const LinearBlock& block);
+void attend(const AttentionBlock& block, int span, SoftmaxState* states, float* sums);
+float largest(const float* x, int64_t count);
+double sum_exp(const float* x, int64_t count, float largest);
+void weigh(float* x, int64_t count, float largest, float temperature);
+
+}  // namespace turbo::cpu::TURBO_KERNEL_ISA

@@ -1,0 +1,144 @@
+// The light ops, which treat each token by itself.
+#include <algorithm>
+#include <cmath>
+
+#include "turbo/backends/cpu/launch.h"
+#include "turbo/core/math.h"
+
+namespace turbo::cpu {
+namespace {
+
+// One token is too little work for a task, and this many share the cache lines of a panel of keys.
+template <class Body>
+void for_each_token(ThreadPool& pool, int64_t tokens, const Body& body) {
+  pool.run(ceil_div(tokens, kPanelRows), [&](int64_t task) {
+    for (int64_t token = task * kPanelRows; token < std::min((task + 1) * kPanelRows, tokens); ++token) body(token);
+  });
+}
+
+void normalize(const float* x, const float* weight, int64_t width, float epsilon, float* out) {
+  constexpr int kChains = 8;  // independent sums, which the compiler can vectorise
+  double squares[kChains] = {};
+  int64_t i = 0;
+  for (; i + kChains <= width; i += kChains) {
+    for (int chain = 0; chain < kChains; ++chain) squares[chain] += double{x[i + chain]} * x[i + chain];
+  }
+  double total = 0;
+  for (; i < width; ++i) total += double{x[i]} * x[i];
+  for (double sum : squares) total += sum;
+  const auto factor = static_cast<float>(1 / std::sqrt(total / width + epsilon));
+  for (i = 0; i < width; ++i) out[i] = weight[i] * (x[i] * factor);
+}
+
+// One token's RoPE, which all of its heads share.
+class Rotation {
+ public:
+  Rotation(const RopeAndCache& op, int32_t position) : op_(op) {
+    for (int64_t i = 0; i < op.frequencies.columns; ++i) {
+      const float angle = static_cast<float>(position) * op.frequencies.as<float>()[i];
+      cos_[i] = std::cos(angle) * op.rope_scale;
+      sin_[i] = std::sin(angle) * op.rope_scale;
+    }
+  }
+
+  // From [head_dim] to [stored_dim].
+  void apply(const float* head, const Tensor& norm, float* out) const {
+    const int dim = op_.cache.head_dim;
+    if (norm) {
+      normalize(head, norm.as<float>(), dim, op_.epsilon, out);
+    } else {
+      std::copy_n(head, dim, out);
+    }
+    std::fill(out + dim, out + op_.cache.stored_dim, 0.f);
+    const int64_t pairs = op_.frequencies.columns;
+    for (int64_t i = 0; i < pairs; ++i) {
+      const float a = out[i], b = out[i + pairs];
+      out[i] = a * cos_[i] - b * sin_[i];
+      out[i + pairs] = b * cos_[i] + a * sin_[i];
+    }
+  }
+
+ private:
+  const RopeAndCache& op_;
+  float cos_[kMaxHeadDim / 2];
+  float sin_[kMaxHeadDim / 2];
+};
+
+// AttentionBlock gives the order within the tiles. `key` is [stored_dim], and `value` [head_dim].
+void write_to_cache(const KvCache& cache, int32_t cache_row, int head, const float* key, const float* value) {
+  const int dim = cache.stored_dim, offset = cache_row % kPageTokens;
+  uint16_t* keys = cache.pages.row<uint16_t>(cache_row / kPageTokens) + kv_page_elements(head, dim);
+  uint16_t* values = keys + kPageTokens * dim;
+  for (int i = 0; i < dim; ++i) {
+    keys[(offset / kPanelRows * dim + i) * kPanelRows + offset % kPanelRows] = f32_to_f16(key[i]);
+    values[(i / kPanelRows * kPageTokens + offset) * kPanelRows + i % kPanelRows] =
+        i < cache.head_dim ? f32_to_f16(value[i]) : 0;
+  }
+}
+
+}  // namespace
+
+void launch(const Resources&, const BeginStep& op) {
+  const Batch& batch = op.batch;
+  for (int64_t index = 0; index < batch.sequences.rows; ++index) {
+    BatchSequence& sequence = batch.sequences.as<BatchSequence>()[index];
+    int32_t* ids = batch.token_ids.as<int32_t>() + sequence.first_token;
+    int32_t* positions = batch.positions.as<int32_t>() + sequence.first_token;
+    int32_t* cache_rows = batch.cache_rows.as<int32_t>() + sequence.first_token;
+    if (sequence.slot == kPadding) {
+      sequence.start = 0;
+      *positions = *cache_rows = kPadding;
+      continue;
+    }
+    const SlotState& slot = op.slots.as<SlotState>()[sequence.slot];
+    const int32_t* page_table = batch.pages.as<int32_t>() + sequence.first_page;
+    if (sequence.start == kFromSlot) sequence.start = slot.length;
+    for (int32_t i = 0; i < sequence.token_count; ++i) {
+      if (ids[i] == kFromSlot) ids[i] = slot.next_token;
+      positions[i] = sequence.start + i;
+      cache_rows[i] = page_table[positions[i] / kPageTokens] * kPageTokens + positions[i] % kPageTokens;
+    }
+  }
+}
+
+void launch(const Resources& cpu, const RmsNorm& op) {
+  for_each_token(cpu.pool, op.out.rows, [&](int64_t token) {
+    const float* x = op.x.row<float>(op.rows ? op.rows.as<int32_t>()[token] : token);
+    normalize(x, op.weight.as<float>(), op.x.columns, op.epsilon, op.out.row<float>(token));
+  });
+}
+
+void launch(const Resources& cpu, const GatherColumns& op) {
+  const int32_t* columns = op.columns.as<int32_t>();
+  for_each_token(cpu.pool, op.out.rows, [&](int64_t token) {
+    const float* x = op.x.row<float>(token);
+    float* out = op.out.row<float>(token);
+    for (int64_t i = 0; i < op.out.columns; ++i) out[i] = columns[i] < 0 ? 0 : x[columns[i]];
+  });
+}
+
+void launch(const Resources& cpu, const RopeAndCache& op) {
+  const KvCache& cache = op.cache;
+  for_each_token(cpu.pool, op.qkv.rows, [&](int64_t token) {
+    float* queries = op.queries.row<float>(token);
+    const int32_t cache_row = op.batch.cache_rows.as<int32_t>()[token];
+    if (cache_row == kPadding) {
+      std::fill_n(queries, op.queries.columns, 0.f);
+      return;
+    }
+    const Rotation rotation(op, op.batch.positions.as<int32_t>()[token]);
+    const float* q = op.qkv.row<float>(token);
+    const float* k = q + op.heads * cache.head_dim;
+    const float* v = k + cache.kv_heads * cache.head_dim;
+    for (int head = 0; head < op.heads; ++head) {
+      rotation.apply(q + head * cache.head_dim, op.q_norm, queries + head * cache.stored_dim);
+    }
+    for (int head = 0; head < cache.kv_heads; ++head) {
+      float key[kMaxHeadDim];
+      rotation.apply(k + head * cache.head_dim, op.k_norm, key);
+      write_to_cache(cache, cache_row, head, key, v + head * cache.head_dim);
+    }
+  });
+}
+
+}  // namespace turbo::cpu
