@@ -1,5 +1,7 @@
 #include "turbo/ops/backend.h"
 
+#include <numeric>
+
 #include "turbo/core/error.h"
 #include "turbo/core/transfer.h"
 #include "turbo/ops/validate.h"
@@ -31,6 +33,11 @@ void Backend::write_rows(Matrix& matrix, const HostMatrix& part, int64_t first_r
 }
 
 void Backend::run(const Op& op, Stream& stream) {
+  admit(op, stream);
+  launch(op, stream);
+}
+
+void Backend::admit(const Op& op, Stream& stream) {
   require(static_cast<bool>(scratch()), name_of(op), ": the back end has not been prepared");
   validate(op, footprint(), limits_);
   if (allocator_.checking()) {
@@ -38,7 +45,11 @@ void Backend::run(const Op& op, Stream& stream) {
     uses.push_back({"scratch", scratch(), Access::write});
     allocator_.use(name_of(op), uses, stream);
   }
-  launch(op, stream);
+}
+
+void Backend::read_through(const Tensor& bytes) {
+  const auto* words = bytes.as<const uint64_t>();
+  [[maybe_unused]] const volatile uint64_t sum = std::accumulate(words, words + bytes.bytes() / 8, uint64_t{0});
 }
 
 }  // namespace turbo

@@ -28,7 +28,7 @@ class Backend {
   // Ops share the scratch buffer, so they run on this stream, or on one that is ordered with it by events.
   Stream& stream() { return stream_; }
 
-  // Allocates the scratch buffer and loads every kernel. It comes before any matrix or op.
+  // Allocates the scratch buffer. It comes before any matrix or op.
   void prepare(const OpLimits& limits);
 
   // Each row must then be written once.
@@ -41,11 +41,17 @@ class Backend {
 
   void run(const Op& op, Stream& stream);
 
+  // Reads every byte of a buffer as fast as the device can, on `stream()`: see read_bandwidth.
+  virtual void read_through(const Tensor& bytes);
+
  protected:
   Backend(BackendKind kind, std::unique_ptr<Device> device, Checks checks);
 
   const OpLimits& limits() const { return limits_; }
   const Tensor& scratch() const { return *scratch_; }  // [1, scratch_bytes] u8
+
+  // The validation and checks of `run`, without the launch.
+  void admit(const Op& op, Stream& stream);
 
   // Called once the scratch buffer exists.
   virtual void on_prepare() {}

@@ -1,0 +1,118 @@
+#include "turbo/backends/cuda/gemm/gemm.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <set>
+
+#include "turbo/backends/cuda/gemm/large.h"
+#include "turbo/backends/cuda/gemm/pack.h"
+
+namespace turbo::cuda {
+namespace {
+
+constexpr int kMaxSplits = 16;
+// Expanding the weights costs about as much as multiplying a few hundred tokens by them.
+constexpr int64_t kLargeFromTokens = 256, kLargeAloneFromTokens = 2048;
+
+struct Guess {
+  GemmChoice choice;
+  double cost;  // relative
+};
+
+}  // namespace
+
+GemmClass::GemmClass(const Linear& op)
+    : bits(op.matrix->shape.format.quantized() ? op.matrix->shape.format.bits : Dense::kBits),
+      group(bits == Dense::kBits ? 0 : CudaMatrixLayout::stored_group(bits, op.matrix->shape.format.group)),
+      rows(op.matrix->shape.rows),
+      columns(op.matrix->shape.columns),
+      tokens(2) {
+  while (tokens < op.x.rows) tokens = std::max<int64_t>(8, tokens * 2);
+}
+
+std::string GemmClass::name() const { return concat("w", bits, "g", group, "-", rows, "x", columns, "-", tokens); }
+
+std::string GemmChoice::name() const {
+  return kernel ? concat(kernel->name, "/", splits) : concat("large-", large_rows, "x", kLargeTokens);
+}
+
+Gemm::Gemm() {
+  load_pack_kernels();
+  load_large_kernels();
+  for_each_format([&](auto format) {
+    using Format = decltype(format);
+    for (const GemmKernel& kernel : load_gemm_kernels<Format>()) {
+      int resident = 0;
+      check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel.function, kernel.threads,
+                                                          kernel.shared_bytes),
+            "sizing ", kernel.name);
+      kernels_[{Format::kBits, Format::kGroup}].push_back({kernel, std::max(resident, 1)});
+    }
+  });
+  if (const char* forced = std::getenv("TURBO_GEMM_CANDIDATE")) forced_ = std::strtoul(forced, nullptr, 10);
+}
+
+std::vector<GemmChoice> Gemm::candidates(const GemmClass& products, const Launcher& launcher) const {
+  std::vector<Guess> guesses;
+  const bool dense = products.bits == Dense::kBits;
+  const bool expandable = round_up(products.columns, 128) * 2 * MmaTile::kRows <= launcher.scratch_bytes;
+  if (dense ? products.tokens >= kLargeTokens : products.tokens >= kLargeFromTokens && expandable) {
+    for (const int rows : kLargeRows) {
+      const int64_t blocks = ceil_div(products.rows, rows) * ceil_div(products.tokens, kLargeTokens);
+      const double idle = static_cast<double>(round_up(blocks, launcher.multiprocessors)) / blocks;
+      guesses.push_back(
+          {{nullptr, 1, rows}, idle * (rows == 128 ? 0.85 : 0.8) * (dense ? 1 : 1 + 250. / products.tokens)});
+    }
+  }
+  const bool large_alone = !guesses.empty() && products.tokens >= kLargeAloneFromTokens;
+
+  const std::vector<Loaded>& kernels = kernels_.at({products.bits, products.group});
+  const int64_t wanted_tokens = std::clamp<int64_t>(products.tokens, MmaTile::kColumns, 64);
+  for (const auto& [kernel, resident] : kernels) {
+    if (large_alone || kernel.tokens != wanted_tokens) continue;
+    const int64_t tiles = ceil_div(products.rows, kernel.rows) * ceil_div(products.tokens, kernel.tokens);
+    const int64_t slots = int64_t{launcher.multiprocessors} * resident;
+    const int64_t rounds = ceil_div(products.columns, kernel.round_columns);
+    const int64_t partial_bytes = products.tokens * round_up(products.rows, MmaTile::kRows) * 4;
+    const int64_t most =
+        tiles > kCounters ? 1 : std::min({int64_t{kMaxSplits}, rounds / 2, launcher.scratch_bytes / partial_bytes});
+    // No split, and those that just fill the multiprocessors, or all of their slots once or twice.
+    std::set<int64_t> options;
+    for (const int64_t blocks : {tiles, int64_t{launcher.multiprocessors}, slots, 2 * slots}) {
+      options.insert(std::max<int64_t>(1, std::min(blocks / tiles, most)));
+    }
+    if (std::getenv("TURBO_GEMM_ALL_SPLITS"))
+      for (int64_t s = 1; s <= std::min<int64_t>(most, 3 * slots / tiles + 1); ++s) options.insert(s);
+    for (const int64_t splits : options) {
+      // Waves of blocks, each as long as its rounds and a few more for starting and merging, over the ideal.
+      const double waves = ceil_div(tiles * splits, slots);
+      const double length = ceil_div(rounds, splits) + (splits > 1 ? 3 : 1.5);
+      const double ideal = static_cast<double>(tiles) * products.columns / kernel.round_columns / slots;
+      guesses.push_back({{&kernel, static_cast<int>(splits)}, waves * length / ideal});
+    }
+  }
+  std::stable_sort(guesses.begin(), guesses.end(), [](const Guess& a, const Guess& b) { return a.cost < b.cost; });
+  std::vector<GemmChoice> choices;
+  for (const Guess& guess : guesses) choices.push_back(guess.choice);
+  return choices;
+}
+
+void Gemm::launch(const Linear& op, const Launcher& launcher) {
+  const GemmClass products(op);
+  if (forced_) {
+    const std::vector<GemmChoice> choices = candidates(products, launcher);
+    return launch(op, choices[*forced_ % choices.size()], launcher);
+  }
+  if (!chosen_.count(products)) choose(products, candidates(products, launcher).front());
+  launch(op, chosen_.at(products), launcher);
+}
+
+void Gemm::launch(const Linear& op, const GemmChoice& choice, const Launcher& launcher) {
+  if (!choice.kernel) return launch_large(op, choice.large_rows, launcher);
+  const GemmKernel& kernel = *choice.kernel;
+  const dim3 grid(ceil_div(op.x.rows, kernel.tokens), ceil_div(op.matrix->shape.rows, kernel.rows), choice.splits);
+  launcher(kernel.name.c_str(), kernel.function, grid, kernel.threads, kernel.shared_bytes, Product(op, launcher));
+}
+
+}  // namespace turbo::cuda

@@ -1,0 +1,55 @@
+// The Linear op: which kernels could serve a product, and which one does.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <tuple>
+
+#include "turbo/backends/cuda/gemm/kernel.h"
+
+namespace turbo::cuda {
+
+// Products that are tuned as one: the same matrix shape, and tokens up to the same power of two.
+struct GemmClass {
+  explicit GemmClass(const Linear& op);
+  auto key() const { return std::tie(bits, group, rows, columns, tokens); }
+  bool operator<(const GemmClass& other) const { return key() < other.key(); }
+  std::string name() const;
+
+  int bits, group;
+  int64_t rows, columns, tokens;
+};
+
+struct GemmChoice {
+  const GemmKernel* kernel = nullptr;  // null for the large product
+  int splits = 1;                      // of the columns, among blocks
+  int large_rows = 0;
+
+  std::string name() const;
+};
+
+class Gemm {
+ public:
+  // Loads every kernel. TURBO_GEMM_CANDIDATE=n makes each product take its nth candidate, in a circle, so that a test
+  // or a bug hunt reaches kernels that would not win here.
+  Gemm();
+
+  // Each is right for every product of the class. The first is the best guess.
+  std::vector<GemmChoice> candidates(const GemmClass& products, const Launcher& launcher) const;
+  void choose(const GemmClass& products, const GemmChoice& choice) { chosen_.insert_or_assign(products, choice); }
+
+  void launch(const Linear& op, const Launcher& launcher);
+  static void launch(const Linear& op, const GemmChoice& choice, const Launcher& launcher);
+
+ private:
+  struct Loaded {
+    GemmKernel kernel;
+    int resident;  // blocks on one multiprocessor
+  };
+
+  std::map<std::pair<int, int>, std::vector<Loaded>> kernels_;  // by bits and group
+  std::map<GemmClass, GemmChoice> chosen_;
+  std::optional<size_t> forced_;
+};
+
+}  // namespace turbo::cuda

@@ -1,0 +1,7 @@
+#include "turbo/backends/cuda/gemm/instances/instances.cuh"
+
+namespace turbo::cuda {
+
+template std::vector<GemmKernel> load_gemm_kernels<Quantized<4, 32>>();
+
+}  // namespace turbo::cuda

@@ -1,0 +1,112 @@
+// The loop for a few tokens, where reading the weights is all that counts. Weights and activations go from global
+// memory straight to registers, two strips ahead. A block's warps split the columns, and meet once, at the end.
+#pragma once
+
+#include "turbo/backends/cuda/gemm/product.cuh"
+
+namespace turbo::cuda {
+
+template <class Format, int RowTiles, int TokenTiles, int StripTiles, int MaxWarps>
+struct Streaming {
+  static constexpr int kRows = RowTiles * MmaTile::kRows, kTokens = TokenTiles * MmaTile::kColumns;
+  static constexpr int kStripColumns = StripTiles * MmaTile::kDepth;
+  static constexpr int kMaxThreads = MaxWarps * kWarp, kMinBlocks = 1;
+  using Block = BlockTile<kRows, kTokens>;
+  static constexpr int kSharedBytesPerWarp = kTokens * Block::kPitch * 4;
+  using Sums = MmaTile::Sums[RowTiles][TokenTiles];
+
+  struct Strip {
+    typename Format::template Strip<StripTiles> weights[RowTiles];
+    uint4 x[StripTiles][TokenTiles];
+  };
+
+  __device__ static void multiply_tile(const Strip& strip, int tile, int lane, Sums& sums) {
+    uint4 b[TokenTiles][MmaTile::kBChunks];
+#pragma unroll
+    for (int t = 0; t < TokenTiles; ++t) MmaTile::exchange(strip.x[tile][t], lane, b[t]);
+#pragma unroll
+    for (int r = 0; r < RowTiles; ++r) {
+      uint4 a[MmaTile::kAChunks];
+      strip.weights[r].template unpack<false>(tile, a);
+#pragma unroll
+      for (int t = 0; t < TokenTiles; ++t) MmaTile::multiply(sums[r][t], a, b[t]);
+    }
+  }
+
+  // A group has fewer sums than weights, so it is the sums that are scaled.
+  __device__ static void multiply(const Strip& strip, int lane, Sums& sums) {
+    if constexpr (Format::kGroup == 0) {
+#pragma unroll
+      for (int tile = 0; tile < StripTiles; ++tile) multiply_tile(strip, tile, lane, sums);
+    } else {
+      constexpr int kRun = std::min(Format::kGroupTiles, StripTiles);
+#pragma unroll
+      for (int first = 0; first < StripTiles; first += kRun) {
+        Sums group = {};
+#pragma unroll
+        for (int tile = first; tile < first + kRun; ++tile) multiply_tile(strip, tile, lane, group);
+#pragma unroll
+        for (int r = 0; r < RowTiles; ++r) {
+          float scales[MmaTile::kARows];
+          strip.weights[r].scales(first, scales);
+#pragma unroll
+          for (int i = 0; i < MmaTile::kSums; ++i) {
+            const float scale = MmaTile::at_sum_row(scales, lane, i);
+#pragma unroll
+            for (int t = 0; t < TokenTiles; ++t) sums[r][t][i] += scale * group[r][t][i];
+          }
+        }
+      }
+    }
+  }
+
+  __device__ static void run(const Product& p, float* shared) {
+    const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
+    const int strips = p.matrix.padded_columns / kStripColumns;
+    const int begin = Block::first_strip(strips, blockIdx.z) + warp, end = Block::first_strip(strips, blockIdx.z + 1);
+
+    const char* row_tiles[RowTiles];
+    const half* x_rows[TokenTiles];
+#pragma unroll
+    for (int r = 0; r < RowTiles; ++r) row_tiles[r] = p.matrix.row_tile(blockIdx.y * RowTiles + r);
+#pragma unroll
+    for (int t = 0; t < TokenTiles; ++t) {
+      x_rows[t] = p.x_row(Block::first_token() + t * MmaTile::kColumns + MmaTile::b_column(lane));
+    }
+    const auto load = [&](Strip& strip, int index) {
+#pragma unroll
+      for (int r = 0; r < RowTiles; ++r) strip.weights[r].load(p.matrix, row_tiles[r], index, lane);
+#pragma unroll
+      for (int tile = 0; tile < StripTiles; ++tile) {
+        const int column = index * kStripColumns + tile * MmaTile::kDepth + MmaTile::b_share(lane) * 8;
+#pragma unroll
+        for (int t = 0; t < TokenTiles; ++t) strip.x[tile][t] = __ldg(p.x_chunk(x_rows[t], column));
+      }
+    };
+
+    Strip even, odd;
+    if (begin < end) load(even, begin);
+    if (begin + warps < end) load(odd, begin + warps);
+    Block::prefetch_row_terms(p);
+    Sums sums = {};
+    for (int index = begin; index < end; index += 2 * warps) {
+      multiply(even, lane, sums);
+      if (index + 2 * warps < end) load(even, index + 2 * warps);
+      if (index + warps < end) multiply(odd, lane, sums);
+      if (index + 3 * warps < end) load(odd, index + 3 * warps);
+    }
+
+#pragma unroll
+    for (int r = 0; r < RowTiles; ++r) {
+#pragma unroll
+      for (int t = 0; t < TokenTiles; ++t) {
+        Block::stage(shared, warp * kTokens + t * MmaTile::kColumns, r * MmaTile::kRows, sums[r][t], lane);
+      }
+    }
+    __syncthreads();
+    Block::drain(p, shared, warps, 0, kTokens);
+    Block::merge_splits(p);
+  }
+};
+
+}  // namespace turbo::cuda
