@@ -1,0 +1,69 @@
+#pragma once
+
+#include "support/ops/random.h"
+#include "support/ops/rig.h"
+
+namespace turbo::test {
+
+// One sequence's part in a step.
+struct Turn {
+  int history = 0;  // tokens already in the cache, or kPadding
+  int tokens = 1;
+};
+
+struct AttentionCase {
+  std::string name;
+  int heads = 1;
+  int kv_heads = 1;
+  int head_dim = 64;
+  std::vector<Turn> turns;  // those that lead with one token are decoding
+  int window = 0;
+  int frequencies = 0;  // 0 to turn every dimension
+  bool qk_norm = false;
+  float rope_scale = 1;
+  float sharpness = 1;  // the deviation of the scores
+  // The last dimension, which must not be turned, adds more than fp16 holds to every q . k.
+  bool huge_products = false;
+};
+
+inline std::string name_of(const AttentionCase& spec) { return spec.name; }
+std::vector<AttentionCase> attention_cases();
+
+// The cache's layout is a back end's own, so RopeAndCache and Attention are checked together. One step writes the
+// histories, to shuffled pages in some columns of a pool that starts as NaN, and the next is the one compared.
+class AttentionCheck {
+ public:
+  explicit AttentionCheck(const AttentionCase& spec);
+
+  OpLimits limits() const;
+  double run(Backend& backend) const;
+
+ private:
+  struct Step {
+    std::vector<BatchSequence> sequences;
+    std::vector<float> qkv;
+    int tokens = 0;
+  };
+  struct Results {
+    std::vector<float> queries;  // [tokens, heads * stored_dim]
+    std::vector<float> out;
+  };
+
+  void add_turn(const Turn& turn, int32_t slot, Random& random);
+  void add_sequence(Step& step, BatchSequence sequence, Random& random) const;
+  RopeAndCache rope_and_cache(Rig& rig, const Step& step, const KvCache& cache) const;
+  Results compute(Backend& backend) const;
+  void check_untouched(Rig& rig, const Tensor& pool) const;
+  double compare_queries(const std::vector<float>& found, int stored_dim, DType act) const;
+  double compare_out(const std::vector<float>& found, DType act) const;
+  float scale() const;
+
+  AttentionCase spec_;
+  Step history_, step_;
+  std::vector<int32_t> pages_;  // the page tables
+  int32_t page_count_ = 0;      // in the pool
+  std::vector<float> q_norm_, k_norm_, frequencies_;
+  Results expected_;
+};
+
+}  // namespace turbo::test

@@ -1,0 +1,80 @@
+#include "support/ops/attention.h"
+#include "turbo/core/error.h"
+
+namespace turbo::test {
+namespace {
+
+constexpr Turn kPad{kPadding, 1};
+
+void add_shapes(std::vector<AttentionCase>& cases) {
+  const std::vector<Turn> decode = {{0, 1}, {62, 1}, {63, 1}, kPad, {64, 1}, {128, 1}, {200, 1}};
+  const std::vector<Turn> prefill = {{0, 65}, {0, 1}, {0, 17}, {63, 2}, {100, 33}};
+  const struct {
+    int heads, kv_heads, head_dim;
+  } shapes[] = {{2, 2, 64},  {9, 3, 64},  {16, 1, 64},  {35, 1, 64}, {1, 1, 128}, {8, 2, 128},
+                {7, 1, 128}, {8, 1, 128}, {17, 1, 128}, {2, 2, 256}, {6, 1, 256}, {4, 2, 16},
+                {2, 1, 8},   {3, 1, 80},  {2, 2, 96},   {2, 1, 136}};
+  for (const auto& [heads, kv_heads, head_dim] : shapes) {
+    const std::string shape = concat("_", heads, "q_", kv_heads, "kv_d", head_dim);
+    cases.push_back({"decode" + shape, heads, kv_heads, head_dim, decode});
+    cases.push_back({"prefill" + shape, heads, kv_heads, head_dim, prefill});
+  }
+}
+
+void add_lengths(std::vector<AttentionCase>& cases) {
+  for (const int head_dim : {64, 128, 256}) {
+    const auto add = [&](const char* name, std::vector<Turn> turns) {
+      cases.push_back({concat(name, "_d", head_dim), 3, 1, head_dim, std::move(turns)});
+    };
+    add("first_token", {{0, 1}});
+    add("whole_prompts", {{0, 63}, {0, 64}, {0, 129}});
+    add("chunks", {{64, 64}, {127, 130}, {1, 63}});
+    add("mixed", {{70, 1}, kPad, {5, 1}, kPad, {30, 40}, {90, 1}, {0, 3}});
+    add("long_decode", {{3000, 1}});
+    add("long_and_short_decode", {{2, 1}, {1535, 1}, kPad, {1024, 1}});
+    add("chunk_after_long_history", {{1100, 9}});
+  }
+  AttentionCase crowd{"decode_of_70_sequences", 4, 2, 64, {}};
+  for (int i = 0; i < 70; ++i) crowd.turns.push_back(i % 9 == 8 ? kPad : Turn{i * 37 % 150, 1});
+  cases.push_back(crowd);
+  cases.push_back({"decode_at_position_40000", 2, 1, 64, {{40000, 1}}});
+}
+
+void add_windows(std::vector<AttentionCase>& cases) {
+  for (const int window : {1, 17, 64, 65, 200}) {
+    const std::vector<Turn> turns = {{window - 1, 1}, {window, 1}, {383, 1}, {900, 1}, {0, 140}, {250, 70}};
+    cases.push_back({concat("window_", window), 2, 1, window % 2 ? 64 : 128, turns, window});
+  }
+  cases.push_back({"window_at_large_positions", 4, 2, 128, {{131071, 1}, {40000, 70}}, 100});
+}
+
+void add_variants(std::vector<AttentionCase>& cases) {
+  for (const int head_dim : {64, 80, 128, 256}) {
+    const auto add = [&](const char* name) -> AttentionCase& {
+      cases.push_back({concat(name, "_d", head_dim), 4, 2, head_dim, {{300, 1}, kPad, {50, 30}}});
+      return cases.back();
+    };
+    add("qk_norm").qk_norm = true;
+    add("sharp_scores").sharpness = 12;
+    AttentionCase& partial = add("partial_scaled_rope");
+    partial.frequencies = head_dim / 8 + 1;
+    partial.rope_scale = 1.25f;
+    partial.qk_norm = head_dim > 100;
+    AttentionCase& huge = add("products_beyond_fp16");
+    huge.frequencies = head_dim / 4;
+    huge.huge_products = true;
+  }
+}
+
+}  // namespace
+
+std::vector<AttentionCase> attention_cases() {
+  std::vector<AttentionCase> cases;
+  add_shapes(cases);
+  add_lengths(cases);
+  add_windows(cases);
+  add_variants(cases);
+  return cases;
+}
+
+}  // namespace turbo::test

@@ -1,0 +1,132 @@
+#include "support/ops/linear.h"
+
+#include <algorithm>
+
+#include "support/ops/compare.h"
+
+namespace turbo::test {
+namespace {
+
+Epilogue epilogue_of(Output output) {
+  switch (output) {
+    case Output::add: return Epilogue::add;
+    case Output::swiglu: return Epilogue::swiglu;
+    case Output::swiglu_onto: return Epilogue::swiglu_onto;
+    default: return Epilogue::store;
+  }
+}
+
+DType dtype_of(Output output, DType act) {
+  return output == Output::logits || output == Output::add ? DType::f32 : act;
+}
+
+// The error in silu(gate) * up, from those in its arguments and from an fp32 exponential.
+double swiglu_error(double gate, double gate_error, double up, double up_error) {
+  constexpr double kSteepestSilu = 1.1;
+  const double silu = std::abs(gate / (1 + std::exp(-gate)));
+  const double silu_error = kSteepestSilu * gate_error + silu * (16 + 4 * std::abs(gate)) * kUnitF32 + 1e-30;
+  return silu_error * (std::abs(up) + up_error) + silu * up_error;
+}
+
+}  // namespace
+
+std::string name_of(const LinearCase& spec) {
+  constexpr const char* kOutputs[] = {"store", "logits", "add", "swiglu", "swiglu_onto"};
+  return concat("t", spec.tokens, "_", name_of(spec.matrix), "_", kOutputs[static_cast<int>(spec.output)],
+                spec.input_scale != 1 || spec.output_scale != 1 ? "_scaled" : "");
+}
+
+LinearCheck::LinearCheck(const LinearCase& spec, Random random)
+    : spec_(spec),
+      matrix_(spec.matrix, random),
+      width_(spec.matrix.shape.rows / (spec.output == Output::swiglu ? 2 : 1)),
+      margin_(spec.output == Output::logits ? 0 : 8),
+      stride_(spec.output == Output::logits ? width_ : round_up(width_, 8) + 2 * margin_),
+      x_(rounded(random.values(spec.tokens * spec.matrix.shape.columns))),
+      before_(rounded(random.values(spec.tokens * stride_, 2))) {
+  const bool reads_output = spec.output == Output::add || spec.output == Output::swiglu_onto;
+  for (int64_t token = 0; token < spec.tokens; ++token) {
+    if (!reads_output) std::fill_n(&before_[token * stride_ + margin_], width_, NAN);
+    for (int64_t row = 0; row < spec.matrix.shape.rows; ++row) products_.push_back(product(token, row));
+  }
+  expected_ = compute(*open_reference(limits()));
+}
+
+LinearCheck::Product LinearCheck::product(int64_t token, int64_t row) const {
+  const int64_t columns = spec_.matrix.shape.columns;
+  const float *weights = &matrix_.weights()[row * columns], *x = &x_[token * columns];
+  double sum = 0, squares = 0;
+  for (int64_t column = 0; column < columns; ++column) {
+    const double term = double{weights[column]} * x[column];
+    sum += term;
+    squares += term * term;
+  }
+  return {spec_.input_scale * sum + matrix_.bias()[row], spec_.input_scale * std::sqrt(squares)};
+}
+
+std::vector<float> LinearCheck::compute(Backend& backend) const {
+  Rig rig(backend);
+  const Matrix matrix = matrix_.load(backend);
+  const Tensor table = rig.floats("out", dtype_of(spec_.output, rig.act()), spec_.tokens, before_);
+  rig.run(Linear{rig.floats("x", rig.act(), spec_.tokens, x_), &matrix, epilogue_of(spec_.output),
+                 table.slice_columns(margin_, width_), spec_.input_scale, spec_.output_scale});
+  return rig.read_floats(table);
+}
+
+double LinearCheck::product_error(int64_t token, int64_t row, DType act) const {
+  const Product& exact = products_[token * spec_.matrix.shape.rows + row];
+  // The terms have random signs, so the weights' errors add in squares; 4 of their bounds is some 10 deviations.
+  const double weights = 4 * matrix_.weight_error(act) * exact.norm;
+  // Tensor cores truncate, so each addition may lose a whole last place of a partial sum, which is about the norm.
+  const double sums = (spec_.matrix.shape.columns + 32) * 2 * kUnitF32 * exact.norm;
+  return weights + sums + 2 * kUnitF32 * (std::abs(exact.y) + std::abs(matrix_.bias()[row]));
+}
+
+double LinearCheck::tolerance(int64_t token, int64_t column, DType act) const {
+  const int64_t i = column - margin_;
+  if (i < 0 || i >= width_) return 0;
+  const Product* products = &products_[token * spec_.matrix.shape.rows];
+  const double rounding = rounding_error(expected_[token * stride_ + column], dtype_of(spec_.output, act));
+  if (spec_.output == Output::swiglu) {
+    return rounding + spec_.output_scale * swiglu_error(products[2 * i].y, product_error(token, 2 * i, act),
+                                                        products[2 * i + 1].y, product_error(token, 2 * i + 1, act));
+  }
+  const double error = product_error(token, i, act);
+  if (spec_.output != Output::swiglu_onto) return rounding + error;
+  return rounding + spec_.output_scale * swiglu_error(before_[token * stride_ + column], 0, products[i].y, error);
+}
+
+double LinearCheck::run(Backend& backend) const {
+  const DType act = backend.footprint().activation;
+  return compare(concat("out, which starts at column ", margin_), compute(backend), expected_, stride_,
+                 [&](int64_t token, int64_t column) { return tolerance(token, column, act); });
+}
+
+EmbedCheck::EmbedCheck(const MatrixCase& spec, Random random)
+    : matrix_(spec, random), ids_(random.permutation(spec.shape.rows)) {
+  ids_.push_back(ids_.front());
+}
+
+double EmbedCheck::run(Backend& backend) const {
+  Rig rig(backend);
+  const Matrix matrix = matrix_.load(backend);
+  const int64_t columns = matrix.shape.columns;
+  const Embed op{&matrix, rig.records("ids", ids_), rig.blank("out", DType::f32, ids_.size(), columns)};
+  rig.run(op);
+
+  std::vector<float> expected, largest(ids_.size());
+  for (size_t token = 0; token < ids_.size(); ++token) {
+    for (int64_t column = 0; column < columns; ++column) {
+      expected.push_back(matrix_.weights()[ids_[token] * columns + column]);
+      largest[token] = std::max(largest[token], std::abs(expected.back()));
+    }
+  }
+  // A row that is scaled into fp16's range may leave its smallest weights among the subnormals.
+  const double relative = matrix_.weight_error(rig.act()), subnormal = rig.act() == DType::f16 ? 0x1p-24 : 0;
+  return compare("out", rig.read_floats(op.out), expected, columns, [&](int64_t token, int64_t column) {
+    const double value = expected[token * columns + column];
+    return relative * std::abs(value) + subnormal * largest[token] + rounding_error(value, DType::f32);
+  });
+}
+
+}  // namespace turbo::test

@@ -1,0 +1,72 @@
+#pragma once
+
+#include "support/ops/matrix.h"
+#include "support/ops/rig.h"
+
+namespace turbo::test {
+
+enum class Output {
+  store,
+  logits,  // Epilogue::store into fp32 rows that follow one another, whatever their width
+  add,
+  swiglu,
+  swiglu_onto,
+};
+
+struct LinearCase {
+  int tokens = 1;
+  MatrixCase matrix;
+  Output output = Output::store;
+  float input_scale = 1;
+  float output_scale = 1;
+};
+
+std::string name_of(const LinearCase& spec);
+std::vector<LinearCase> linear_cases();
+
+// Except for logits, the output is some columns of a wider table, whose other columns must not change.
+class LinearCheck {
+ public:
+  explicit LinearCheck(const LinearCase& spec) : LinearCheck(spec, Random(name_of(spec))) {}
+
+  OpLimits limits() const { return matrix_.limits(spec_.tokens); }
+  double run(Backend& backend) const;
+
+ private:
+  // The sum of one row's terms with its bias, and the root of the sum of their squares.
+  struct Product {
+    double y;
+    double norm;
+  };
+
+  LinearCheck(const LinearCase& spec, Random random);
+  Product product(int64_t token, int64_t row) const;
+  std::vector<float> compute(Backend& backend) const;
+  double product_error(int64_t token, int64_t row, DType act) const;
+  double tolerance(int64_t token, int64_t column, DType act) const;
+
+  LinearCase spec_;
+  RandomMatrix matrix_;
+  int64_t width_, margin_, stride_;  // of the output, which starts at column `margin_`
+  std::vector<float> x_, before_, expected_;
+  std::vector<Product> products_;  // [tokens, rows]
+};
+
+std::vector<MatrixCase> embed_cases();
+
+// Looks up every row, so it also shows a fault in packing.
+class EmbedCheck {
+ public:
+  explicit EmbedCheck(const MatrixCase& spec) : EmbedCheck(spec, Random(name_of(spec))) {}
+
+  OpLimits limits() const { return matrix_.limits(ids_.size()); }
+  double run(Backend& backend) const;
+
+ private:
+  EmbedCheck(const MatrixCase& spec, Random random);
+
+  RandomMatrix matrix_;
+  std::vector<int32_t> ids_;
+};
+
+}  // namespace turbo::test
