@@ -1,0 +1,86 @@
+#include "turbo/cache/page_cache.h"
+
+#include <utility>
+
+#include "turbo/core/error.h"
+#include "turbo/core/math.h"
+
+namespace turbo {
+
+int PageCache::pages_for(int token_count) const {
+  return static_cast<int>(ceil_div(int64_t{token_count}, page_tokens_));
+}
+
+int PageCache::shared_pages(const std::vector<int32_t>& tokens, int count) const {
+  int depth = 0;
+  for (PageId page = kNoPage; depth < count / page_tokens_; ++depth) {
+    page = index_.find(block_at(depth, page, tokens));
+    if (page == kNoPage || pool_.holders(page) == 0) break;
+  }
+  return depth;
+}
+
+void PageCache::reuse(PageTable& table, const std::vector<int32_t>& tokens, int count) {
+  for (; table.indexed < count / page_tokens_; ++table.indexed) {
+    const PageId page = index_.find(next_block(table, tokens));
+    if (page == kNoPage) return;
+    pool_.retain(page);
+    if (table.indexed < static_cast<int>(table.pages.size())) {
+      pool_.release(std::exchange(table.pages[table.indexed], page));
+    } else {
+      table.pages.push_back(page);
+    }
+  }
+}
+
+void PageCache::grow(PageTable& table, int token_count) {
+  while (static_cast<int>(table.pages.size()) < pages_for(token_count)) {
+    table.pages.push_back(pool_.allocate());
+    index_.erase(table.pages.back());
+  }
+}
+
+std::vector<PageId> PageCache::publish(PageTable& table, const std::vector<int32_t>& tokens, int count) {
+  std::vector<PageId> replaced;
+  for (; table.indexed < count / page_tokens_; ++table.indexed) {
+    PageId& own = table.pages[table.indexed];
+    Block block = next_block(table, tokens);
+    if (const PageId twin = index_.find(block); twin != kNoPage) {
+      pool_.retain(twin);
+      replaced.push_back(std::exchange(own, twin));
+    } else {
+      index_.insert(std::move(block), own);
+      pool_.keep(own);
+    }
+  }
+  return replaced;
+}
+
+void PageCache::release(const std::vector<PageId>& pages) {
+  for (auto page = pages.rbegin(); page != pages.rend(); ++page) pool_.release(*page);
+}
+
+void PageCache::audit(const std::vector<PageId>& held) const {
+  std::vector<int> holders(pool_.total());
+  for (const PageId page : held) ++holders[page];
+  pool_.audit(holders);
+  for (PageId page = 0; page < pool_.total(); ++page) {
+    const Block* block = index_.block_in(page);
+    require(pool_.kept(page) == (block != nullptr), "the pool and the prefix index disagree about page ", page);
+    require(block || holders[page] <= 1, "page ", page, " is shared, but is not in the prefix index");
+    if (!block || block->parent == kNoPage) continue;
+    require(index_.block_in(block->parent) && holders[block->parent] >= holders[page], "page ", page,
+            " has outlived its parent, page ", block->parent);
+  }
+}
+
+Block PageCache::block_at(int depth, PageId parent, const std::vector<int32_t>& tokens) const {
+  const auto first = tokens.begin() + depth * page_tokens_;
+  return {parent, {first, first + page_tokens_}};
+}
+
+Block PageCache::next_block(const PageTable& table, const std::vector<int32_t>& tokens) const {
+  return block_at(table.indexed, table.indexed == 0 ? kNoPage : table.pages[table.indexed - 1], tokens);
+}
+
+}  // namespace turbo

@@ -1,0 +1,52 @@
+// Which page holds which tokens. Integers only: the pages' contents are on the device.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "turbo/cache/page_pool.h"
+#include "turbo/cache/prefix_index.h"
+
+namespace turbo {
+
+// One sequence's pages, in the order of its tokens.
+struct PageTable {
+  std::vector<PageId> pages;
+  int indexed = 0;  // this many come first that are in the prefix index: full, never written again, perhaps shared
+};
+
+// Whoever holds an indexed page holds its parent too, and lets go of the deepest first. So a cached prefix is evicted
+// from its end, and no page outlives its parent in the index.
+class PageCache {
+ public:
+  PageCache(int pages, int page_tokens) : page_tokens_(page_tokens), pool_(pages), index_(pages) {}
+
+  int pages_for(int token_count) const;
+  // How many of the pages that `reuse` would give an empty table are in use already, and so cost nothing.
+  int shared_pages(const std::vector<int32_t>& tokens, int count) const;
+
+  // Extends the table's indexed pages with those that the index has for the first `count` tokens.
+  // The table's other pages must be unwritten, since they may be replaced.
+  void reuse(PageTable& table, const std::vector<int32_t>& tokens, int count);
+  // Adds pages until the table has room for this many tokens, evicting cached prefixes if it must.
+  void grow(PageTable& table, int token_count);
+  // Indexes the full pages among the first `count` tokens. Where the index has the same tokens already, the table
+  // takes that page instead. The pages so replaced are returned, to be released once no step reads them.
+  [[nodiscard]] std::vector<PageId> publish(PageTable& table, const std::vector<int32_t>& tokens, int count);
+  void release(const std::vector<PageId>& pages);
+
+  std::vector<PageId> take_freed() { return pool_.take_freed(); }
+  const PagePool& pool() const { return pool_; }
+  // Throws unless `held`, which names a page once for each holder, accounts for every page.
+  void audit(const std::vector<PageId>& held) const;
+
+ private:
+  Block block_at(int depth, PageId parent, const std::vector<int32_t>& tokens) const;
+  Block next_block(const PageTable& table, const std::vector<int32_t>& tokens) const;
+
+  int page_tokens_;
+  PagePool pool_;
+  PrefixIndex index_;
+};
+
+}  // namespace turbo
