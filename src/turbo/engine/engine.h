@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+
+#include "turbo/core/allocator.h"
+#include "turbo/engine/home_process.h"
+#include "turbo/engine/outbox.h"
+#include "turbo/engine/plan.h"
+#include "turbo/engine/request.h"
+#include "turbo/engine/scheduler.h"
+#include "turbo/engine/step.h"
+
+namespace turbo {
+
+// Runs the forward loop on a thread of its own. Any thread may call any method, and only `close` waits for a step.
+// If the executor throws, every request ends with its message, and the engine takes no more.
+// In a forked child `submit` and `stats` throw, and the rest do nothing, the destructor included.
+class Engine {
+ public:
+  // With checks on, every page is accounted for whenever the engine falls idle.
+  Engine(std::unique_ptr<Executor> executor, const Plan& plan, const Vocabulary& vocabulary, Checks checks);
+  ~Engine();
+
+  // The request's updates go to `outbox`, and exactly one of them has a finish reason.
+  // Throws as `make_job` does, DeviceError after a fault, and Error after `close`.
+  RequestId submit(const Request& request, std::shared_ptr<Outbox> outbox);
+  // Ignores a request that has ended.
+  void cancel(RequestId id);
+  // At least as new as any update that has been posted.
+  Stats stats() const;
+  // Ends every request with `abort`, stops the loop and destroys the executor. It may be called again.
+  void close();
+
+ private:
+  class Loop;
+
+  HomeProcess home_;
+  Vocabulary vocabulary_;
+  int session_len_;
+  std::unique_ptr<Loop> loop_;
+};
+
+}  // namespace turbo

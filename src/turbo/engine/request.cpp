@@ -1,0 +1,118 @@
+#include "turbo/engine/request.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "turbo/core/error.h"
+
+namespace turbo {
+namespace {
+
+// The sampler works in fp32. Between these, a value survives being narrowed, and then scaling a logit or a count.
+constexpr double kSmallest = 1e-30;
+constexpr double kLargest = 1e30;
+
+float within(const char* field, double value, double low, double high) {
+  require<RequestError>(value >= low && value <= high, field, ": expected a number from ", low, " to ", high,
+                        ", found ", value);
+  return static_cast<float>(value);
+}
+
+// A count, of which more than `cap` means the same as `cap`.
+int capped(const char* field, int64_t value, int cap) {
+  require<RequestError>(value >= 0, field, ": expected 0 or more, found ", value);
+  return static_cast<int>(std::min<int64_t>(value, cap));
+}
+
+int32_t token_id(const char* field, int64_t id, const Vocabulary& vocabulary) {
+  require<RequestError>(id >= 0 && id < vocabulary.size, field, ": token id ", id, " is outside the vocabulary of ",
+                        vocabulary.size, " tokens");
+  return static_cast<int32_t>(id);
+}
+
+std::vector<int32_t> token_ids(const char* field, const std::vector<int64_t>& ids, const Vocabulary& vocabulary) {
+  std::vector<int32_t> checked;
+  checked.reserve(ids.size());
+  for (const int64_t id : ids) checked.push_back(token_id(field, id, vocabulary));
+  return checked;
+}
+
+SampleRow sample_row(const Request& request, const Vocabulary& vocabulary) {
+  SampleRow row{};
+  const double temperature = request.temperature;
+  require<RequestError>(temperature == 0 || (temperature >= kSmallest && temperature <= kLargest),
+                        "temperature: expected 0, or a number from ", kSmallest, " to ", kLargest, ", found ",
+                        temperature);
+  row.temperature = static_cast<float>(temperature);
+  const int top_k = capped("top_k", request.top_k, vocabulary.token_limit);
+  row.top_k = top_k == vocabulary.token_limit ? 0 : top_k;
+  row.top_p = within("top_p", request.top_p, kSmallest, 1);
+  row.min_p = within("min_p", request.min_p, 0, 1);
+  row.repetition_penalty = within("repetition_penalty", request.repetition_penalty, kSmallest, kLargest);
+  row.presence_penalty = within("presence_penalty", request.presence_penalty, -kLargest, kLargest);
+  row.frequency_penalty = within("frequency_penalty", request.frequency_penalty, -kLargest, kLargest);
+  row.seed_low = static_cast<uint32_t>(request.seed);
+  row.seed_high = static_cast<uint32_t>(request.seed >> 32);
+  const int64_t logprobs = request.logprobs.value_or(0);
+  require<RequestError>(logprobs >= 0 && logprobs <= kMaxLogprobs, "logprobs: expected 0 to ", kMaxLogprobs, ", found ",
+                        logprobs);
+  row.logprobs = static_cast<int32_t>(logprobs);
+  return row;
+}
+
+// The logit biases, and a ban on each stop id until the minimum length is reached.
+std::vector<TokenBias> token_biases(const Request& request, const Job& job, const Vocabulary& vocabulary) {
+  std::map<int32_t, TokenBias> by_token;
+  for (const auto& [id, bias] : request.logit_bias) {
+    const int32_t token = token_id("logit_bias", id, vocabulary);
+    const bool ban = std::isinf(bias) && bias < 0;
+    const double lowest = std::numeric_limits<float>::lowest();
+    by_token[token] = {token, ban ? -INFINITY : within("logit_bias", bias, lowest, kLargest), 0};
+  }
+  if (const int minimum = capped("min_new_tokens", request.min_new_tokens, job.max_new_tokens); minimum > 0) {
+    for (const int32_t token : job.stop_ids) {
+      by_token[token].token = token;
+      by_token[token].until = static_cast<int32_t>(job.prompt.size()) + minimum;
+    }
+  }
+  require<RequestError>(by_token.size() <= kMaxTokenBiases, "logit_bias: at most ", kMaxTokenBiases,
+                        " tokens may be biased or banned, found ", by_token.size());
+  std::vector<TokenBias> biases;
+  for (const auto& [token, bias] : by_token) biases.push_back(bias);
+  return biases;
+}
+
+// Mapped, so that it takes no memory while its request waits, and goes back to the system afterwards.
+Logits allocate_logits(int64_t tokens, int64_t vocabulary) {
+  const size_t bytes = static_cast<size_t>(tokens * vocabulary) * sizeof(float);
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  require<OutOfMemoryError>(data != MAP_FAILED, "the logits of ", tokens, " tokens need ",
+                            format_bytes(static_cast<int64_t>(bytes)), " of host memory, which the system refused");
+  return {{static_cast<float*>(data), [bytes](float* values) { munmap(values, bytes); }}, tokens, vocabulary};
+}
+
+}  // namespace
+
+Job make_job(const Request& request, const Vocabulary& vocabulary, int session_len) {
+  const auto length = static_cast<int64_t>(request.prompt.size());
+  require<RequestError>(length > 0, "the prompt is empty");
+  require<RequestError>(length + (request.logits ? 0 : 1) <= session_len, "the prompt is too long: it has ", length,
+                        " tokens, and session_len is ", session_len, request.logits ? "" : ", the answer included");
+  Job job;
+  job.prompt = token_ids("prompt", request.prompt, vocabulary);
+  if (request.logits) {
+    job.logits = allocate_logits(length, vocabulary.size);
+    return job;
+  }
+  job.max_new_tokens = capped("max_new_tokens", request.max_new_tokens, session_len - static_cast<int>(length));
+  job.stop_ids = token_ids("stop_ids", request.stop_ids, vocabulary);
+  std::sort(job.stop_ids.begin(), job.stop_ids.end());
+  job.sampling = std::make_shared<SamplingParams>(
+      SamplingParams{sample_row(request, vocabulary), token_biases(request, job, vocabulary)});
+  job.logprobs = request.logprobs.has_value();
+  return job;
+}
+
+}  // namespace turbo

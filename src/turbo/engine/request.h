@@ -1,0 +1,74 @@
+// What a caller asks of the engine, and what it hears back.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "turbo/engine/step.h"
+
+namespace turbo {
+
+using RequestId = int64_t;  // ascending in the order of arrival
+
+struct Vocabulary {
+  int size = 0;         // the model reads ids below this
+  int token_limit = 0;  // and samples those below this
+};
+
+// The fields are wide, so that a bad value arrives whole and is refused by name.
+struct Request {
+  std::vector<int64_t> prompt;
+  int64_t max_new_tokens = std::numeric_limits<int64_t>::max();  // clamped to what the session has left
+  int64_t min_new_tokens = 0;                                    // until then, `stop_ids` are banned
+  std::vector<int64_t> stop_ids;
+  double temperature = 0;  // 0 for greedy
+  int64_t top_k = 0;       // 0 for all
+  double top_p = 1;
+  double min_p = 0;
+  double repetition_penalty = 1;
+  double presence_penalty = 0;
+  double frequency_penalty = 0;
+  uint64_t seed = 0;
+  std::map<int64_t, double> logit_bias;  // -infinity bans a token
+  std::optional<int64_t> logprobs;       // how many of the best to report beside the chosen one
+  bool logits = false;                   // generate nothing, and deliver the prompt's logits
+};
+
+struct Logits {
+  std::shared_ptr<float> values;  // [tokens, vocabulary] in host memory, or null
+  int64_t tokens = 0;
+  int64_t vocabulary = 0;
+};
+
+// A request that has passed the door.
+struct Job {
+  std::vector<int32_t> prompt;
+  int max_new_tokens = 0;
+  std::vector<int32_t> stop_ids;  // sorted
+  std::shared_ptr<const SamplingParams> sampling;
+  bool logprobs = false;
+  Logits logits;  // if it has values, they are to be filled, and nothing is sampled
+};
+
+// Throws RequestError, naming the field, or OutOfMemoryError if the host has no room for the logits.
+Job make_job(const Request& request, const Vocabulary& vocabulary, int session_len);
+
+enum class FinishReason { stop, length, abort, error };
+
+struct Update {
+  RequestId request = 0;
+  std::vector<int32_t> tokens;  // new since the last update; a stop id comes last, with the finish reason
+  // For each of `tokens`, if they were asked for: the best, best first, and then the chosen one.
+  std::vector<std::vector<TokenLogprob>> logprobs;
+  int cached_tokens = 0;                      // of the prompt
+  std::optional<FinishReason> finish_reason;  // on a request's last update
+  std::string error;
+  Logits logits;
+};
+
+}  // namespace turbo

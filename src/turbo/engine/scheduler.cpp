@@ -1,0 +1,332 @@
+#include "turbo/engine/scheduler.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "turbo/core/error.h"
+#include "turbo/core/math.h"
+
+namespace turbo {
+namespace {
+
+// About the depth at which a token's attention costs as much as its products with the weights.
+constexpr int kCostDoublingDepth = 32768;
+
+// What is left of a prompt, and how much of that goes in this step.
+struct Prefill {
+  int start = 0;
+  int remaining = 0;
+  int chunk = 0;
+
+  // A budget is in tokens at depth 0. Deeper ones cost more, so chunks shrink and a step's time stays bounded.
+  int64_t token_cost() const { return 1 + start / kCostDoublingDepth; }
+  // Lengthens the chunk, and returns what that cost.
+  int64_t spend(int64_t budget) {
+    const int64_t tokens = std::min<int64_t>(remaining - chunk, ceil_div(budget, token_cost()));
+    chunk += static_cast<int>(tokens);
+    return std::min(budget, tokens * token_cost());
+  }
+};
+
+// While others decode, each prompt adds at most a small chunk to the step. So one long prompt barely holds up a
+// stream, and yet a burst of prompts goes through in full steps.
+int64_t prefill_budget(const std::vector<Prefill>& prefills, int decoding, const Plan& plan) {
+  const int64_t most = std::min(plan.prefill_chunk, plan.step_tokens - decoding);
+  if (decoding == 0) return most;
+  int64_t busy = 0;
+  for (const Prefill& prefill : prefills) {
+    busy += std::min<int64_t>(prefill.remaining * prefill.token_cost(), plan.busy_prefill_chunk);
+  }
+  return std::min(most, busy);
+}
+
+// Oldest first, except that prompts much shorter than the oldest may overtake it with up to half of the budget.
+void choose_chunks(std::vector<Prefill>& prefills, int64_t budget) {
+  int64_t overtaking = 0;
+  for (Prefill& prefill : prefills) {
+    if (prefill.remaining <= prefills.front().remaining / 2) overtaking += prefill.spend(budget / 2 - overtaking);
+  }
+  budget -= overtaking;
+  for (Prefill& prefill : prefills) budget -= prefill.spend(budget);
+}
+
+// Why a sample cannot be delivered; empty if it can.
+std::string fault_in(const SequenceResult& result, int position, int token_limit) {
+  const int32_t chosen = result.tokens.front().token;
+  if (chosen == kNotFinite) return concat("the model's logits for position ", position, " hold a NaN or an infinity");
+  if (chosen == kNothingAllowed) return concat("every token is banned at position ", position);
+  int32_t stray = chosen;
+  const auto valid = [&](int32_t token) { return token >= 0 && token < token_limit; };
+  for (const auto& best : result.best) {
+    for (const TokenLogprob& entry : best) stray = valid(entry.token) ? stray : entry.token;
+  }
+  if (valid(stray)) return "";
+  return concat("the sampler returned token id ", stray, ", outside the vocabulary of ", token_limit, " tokens");
+}
+
+}  // namespace
+
+Scheduler::Scheduler(const Plan& plan, const Vocabulary& vocabulary, int page_tokens)
+    : plan_(plan),
+      vocabulary_(vocabulary),
+      page_tokens_(page_tokens),
+      cache_(plan.pages, page_tokens),
+      free_slots_(plan.max_batch_size) {
+  require(cache_.pages_for(plan.session_len) <= plan.pages, "a session of ", plan.session_len,
+          " tokens does not fit in ", plan.pages, " pages");
+  require(std::min({plan.max_batch_size, plan.prefill_chunk, plan.busy_prefill_chunk, plan.steps_in_flight}) > 0 &&
+              plan.step_tokens >= plan.max_batch_size,
+          "the plan leaves no room in a step");
+  std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
+}
+
+void Scheduler::add(RequestId id, Job job) {
+  Sequence& sequence = waiting_[id];
+  sequence.update.request = id;
+  sequence.tokens = job.prompt;
+  // The last token of an answer is never run.
+  sequence.position_limit = sequence.length() + std::max(job.max_new_tokens - 1, 0);
+  sequence.job = std::move(job);
+  if (sequence.job.max_new_tokens == 0 && !sequence.job.logits.values) {
+    sequence.update.finish_reason = FinishReason::length;
+    report(sequence);
+  }
+}
+
+void Scheduler::cancel(RequestId id) {
+  auto& sequences = running_.count(id) ? running_ : waiting_;
+  const auto found = sequences.find(id);
+  if (found == sequences.end() || found->second.ended()) return;
+  found->second.update.finish_reason = FinishReason::abort;
+  report(found->second);
+}
+
+std::optional<Step> Scheduler::schedule() {
+  if (steps_in_flight() == plan_.steps_in_flight || !make_room_to_decode()) return std::nullopt;
+  Step step;
+  Flight flight;
+  add_decodes(step, flight);
+  admit();
+  add_prefills(step, flight);
+  if (step.sequences.empty()) return std::nullopt;
+  step.freed_pages = cache_.take_freed();
+  flights_.push_back(std::move(flight));
+  return step;
+}
+
+// Preempts until every decoding sequence can have the page for its next token. Steps in flight are committed first,
+// since they may end a sequence, and until then they need the pages of any victim.
+bool Scheduler::make_room_to_decode() {
+  for (;; preempt_youngest()) {
+    int needed = 0;
+    for (const auto& [id, sequence] : running_) {
+      if (sequence.decoding()) needed += sequence.scheduled % page_tokens_ == 0;
+    }
+    if (needed <= cache_.pool().available()) return true;
+    if (!flights_.empty()) return false;
+  }
+}
+
+void Scheduler::preempt_youngest() {
+  const auto youngest = std::prev(running_.end());
+  vacate(youngest->second);
+  waiting_.insert(running_.extract(youngest));
+  ++preemptions_;
+}
+
+// A sequence gets the pages for all its tokens at once, and only if that leaves a page for each one that may grow.
+// So whatever is admitted can run for a while, and is not preempted just after its prefill.
+void Scheduler::admit() {
+  const auto may_grow = [&](const Sequence& sequence, int pages) {
+    return !sequence.ended() && pages < cache_.pages_for(sequence.position_limit);
+  };
+  int headroom = 0;
+  for (const auto& [id, sequence] : running_) {
+    headroom += may_grow(sequence, static_cast<int>(sequence.table.pages.size()));
+  }
+  while (!waiting_.empty() && !free_slots_.empty()) {
+    Sequence& sequence = waiting_.begin()->second;
+    const int pages = cache_.pages_for(sequence.length());
+    const int shared = cache_.shared_pages(sequence.tokens, reusable_tokens(sequence));
+    headroom += may_grow(sequence, pages);
+    if (pages - shared + headroom > cache_.pool().available()) return;
+    skip_cached_prefix(sequence);
+    cache_.grow(sequence.table, sequence.length());
+    sequence.slot = free_slots_.back();
+    free_slots_.pop_back();
+    running_.insert(waiting_.extract(waiting_.begin()));
+  }
+}
+
+// The last token is always run, for its logits.
+int Scheduler::reusable_tokens(const Sequence& sequence) const {
+  return plan_.prefix_caching && !sequence.job.logits.values ? sequence.length() - 1 : 0;
+}
+
+// Until its first chunk is scheduled, a sequence can still gain from what older ones publish.
+void Scheduler::skip_cached_prefix(Sequence& sequence) {
+  if (sequence.scheduled > sequence.table.indexed * page_tokens_) return;
+  cache_.reuse(sequence.table, sequence.tokens, reusable_tokens(sequence));
+  sequence.scheduled = sequence.table.indexed * page_tokens_;
+  if (sequence.length() == sequence.prompt_length()) sequence.update.cached_tokens = sequence.scheduled;
+}
+
+void Scheduler::add_decodes(Step& step, Flight& flight) {
+  for (auto& [id, sequence] : running_) {
+    if (!sequence.decoding()) continue;
+    cache_.grow(sequence.table, sequence.scheduled + 1);
+    enter(sequence, 1, step, flight);
+  }
+}
+
+void Scheduler::add_prefills(Step& step, Flight& flight) {
+  std::vector<Sequence*> sequences;
+  std::vector<Prefill> prefills;
+  for (auto& [id, sequence] : running_) {
+    if (!sequence.prefilling()) continue;
+    skip_cached_prefix(sequence);
+    sequences.push_back(&sequence);
+    prefills.push_back({sequence.scheduled, sequence.length() - sequence.scheduled});
+  }
+  choose_chunks(prefills, prefill_budget(prefills, static_cast<int>(step.sequences.size()), plan_));
+
+  for (size_t i = 0; i < prefills.size(); ++i) {
+    const auto [start, remaining, chunk] = prefills[i];
+    if (chunk == 0) continue;
+    Sequence& sequence = *sequences[i];
+    sequence.prefilled = chunk == remaining;
+    StepSequence& entry = enter(sequence, chunk, step, flight);
+    entry.tokens.assign(sequence.tokens.begin() + start, sequence.tokens.begin() + start + chunk);
+    if (entry.sampling && entry.sampling->row.penalized()) entry.history = sequence.tokens;
+    if (const Logits& logits = sequence.job.logits; logits.values) {
+      entry.logits = logits.values.get() + start * logits.vocabulary;
+    }
+  }
+}
+
+StepSequence& Scheduler::enter(Sequence& sequence, int token_count, Step& step, Flight& flight) {
+  StepSequence& entry = step.sequences.emplace_back();
+  entry.slot = sequence.slot;
+  entry.start = sequence.scheduled;
+  entry.prompt_length = sequence.prompt_length();
+  if (sequence.prefilled) entry.sampling = sequence.job.sampling;
+  sequence.scheduled += token_count;
+  std::copy_n(sequence.table.pages.begin(), cache_.pages_for(sequence.scheduled), std::back_inserter(entry.pages));
+  ++sequence.steps_in_flight;
+  flight.members.push_back({&sequence, entry.sampling != nullptr});
+  return entry;
+}
+
+void Scheduler::commit(StepResult result) {
+  require(!flights_.empty(), "a result was committed with no step in flight");
+  const Flight flight = std::move(flights_.front());
+  flights_.pop_front();
+  require(result.size() == flight.members.size(), "a step of ", flight.members.size(), " sequences returned ",
+          result.size(), " results");
+  cache_.release(flight.replaced_pages);
+  for (size_t i = 0; i < result.size(); ++i) {
+    Sequence& sequence = *flight.members[i].sequence;
+    --sequence.steps_in_flight;
+    if (sequence.ended()) {
+      // It was stopped or cancelled after this step was scheduled, so the result is dropped.
+    } else if (flight.members[i].sampled) {
+      accept(sequence, result[i]);
+    } else if (sequence.prefilled && sequence.steps_in_flight == 0) {
+      sequence.update.logits = std::move(sequence.job.logits);
+      sequence.update.finish_reason = FinishReason::length;
+    }
+    report(sequence);
+  }
+}
+
+void Scheduler::accept(Sequence& sequence, SequenceResult& result) {
+  require(result.tokens.size() == 1, "a sample returned ", result.tokens.size(), " tokens");
+  const Job& job = sequence.job;
+  Update& update = sequence.update;
+  update.error = fault_in(result, sequence.length(), vocabulary_.token_limit);
+  if (!update.error.empty()) {
+    update.finish_reason = FinishReason::error;
+    return;
+  }
+  publish(sequence);
+
+  const TokenLogprob chosen = result.tokens.front();
+  sequence.tokens.push_back(chosen.token);
+  update.tokens.push_back(chosen.token);
+  if (job.logprobs) {
+    result.best.resize(1);
+    update.logprobs.emplace_back(std::move(result.best.front())).push_back(chosen);
+  }
+  if (std::binary_search(job.stop_ids.begin(), job.stop_ids.end(), chosen.token)) {
+    update.finish_reason = FinishReason::stop;
+  } else if (sequence.length() > sequence.position_limit) {
+    update.finish_reason = FinishReason::length;
+  }
+}
+
+// Called when the logits after `tokens` have proved finite, which keeps NaN out of the prefix index.
+void Scheduler::publish(Sequence& sequence) {
+  if (!plan_.prefix_caching) return;
+  const std::vector<PageId> replaced = cache_.publish(sequence.table, sequence.tokens, sequence.length());
+  if (sequence.steps_in_flight == 0) return cache_.release(replaced);
+  std::vector<PageId>& later = flights_.back().replaced_pages;
+  later.insert(later.end(), replaced.begin(), replaced.end());
+}
+
+// Hands out a sequence's news. One that has ended waits for its last step, and is then destroyed.
+void Scheduler::report(Sequence& sequence) {
+  Update& update = sequence.update;
+  const RequestId id = update.request;
+  if (!sequence.ended()) {
+    if (update.tokens.empty()) return;
+    updates_.push_back(std::move(update));
+    update = {};
+    update.request = id;
+    update.cached_tokens = updates_.back().cached_tokens;
+  } else if (sequence.steps_in_flight == 0) {
+    updates_.push_back(std::move(update));
+    if (waiting_.erase(id) > 0) return;
+    vacate(sequence);
+    running_.erase(id);
+  }
+}
+
+void Scheduler::vacate(Sequence& sequence) {
+  cache_.release(std::exchange(sequence.table, {}).pages);
+  free_slots_.push_back(sequence.slot);
+  sequence.scheduled = 0;
+  sequence.prefilled = false;
+}
+
+std::vector<Update> Scheduler::take_updates() { return std::exchange(updates_, {}); }
+
+Stats Scheduler::stats() const {
+  Stats stats;
+  stats.running = static_cast<int>(running_.size());
+  stats.waiting = static_cast<int>(waiting_.size());
+  stats.pages_total = cache_.pool().total();
+  stats.pages_in_use = cache_.pool().in_use();
+  stats.pages_cached = cache_.pool().cached();
+  stats.preemptions = preemptions_;
+  return stats;
+}
+
+void Scheduler::audit() const {
+  std::vector<PageId> held;
+  std::vector<int> slots = free_slots_;
+  for (const auto& [id, sequence] : running_) {
+    held.insert(held.end(), sequence.table.pages.begin(), sequence.table.pages.end());
+    slots.push_back(sequence.slot);
+  }
+  for (const Flight& flight : flights_) {
+    held.insert(held.end(), flight.replaced_pages.begin(), flight.replaced_pages.end());
+  }
+  cache_.audit(held);
+  std::sort(slots.begin(), slots.end());
+  require(static_cast<int>(slots.size()) == plan_.max_batch_size &&
+              std::adjacent_find(slots.begin(), slots.end()) == slots.end(),
+          "a batch slot has been lost or given out twice");
+}
+
+}  // namespace turbo

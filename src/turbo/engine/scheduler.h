@@ -1,0 +1,107 @@
+// Decides what each step holds. Integers only: it knows no device, no thread and no clock.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "turbo/cache/page_cache.h"
+#include "turbo/engine/plan.h"
+#include "turbo/engine/request.h"
+#include "turbo/engine/step.h"
+#include "turbo/ops/kv_layout.h"
+
+namespace turbo {
+
+struct Stats {
+  int running = 0;
+  int waiting = 0;
+  int pages_total = 0;
+  int pages_in_use = 0;  // held by requests
+  int pages_cached = 0;  // held only by the prefix index
+  int64_t preemptions = 0;
+};
+
+// Requests are admitted oldest first and preempted youngest first, so every running one is older than every waiting
+// one. The oldest is in every step until its last has been scheduled.
+class Scheduler {
+ public:
+  Scheduler(const Plan& plan, const Vocabulary& vocabulary, int page_tokens = kPageTokens);
+
+  // Ids must ascend.
+  void add(RequestId id, Job job);
+  // Ignores a request that has ended.
+  void cancel(RequestId id);
+
+  // The next step, or none if there is no work or a step in flight must be committed first.
+  std::optional<Step> schedule();
+  // Takes the result of the oldest step in flight.
+  void commit(StepResult result);
+  // A request's last update appears only once its pages are back.
+  std::vector<Update> take_updates();
+
+  int steps_in_flight() const { return static_cast<int>(flights_.size()); }
+  bool idle() const { return running_.empty() && waiting_.empty(); }
+  Stats stats() const;
+  // Throws unless every page and slot is accounted for.
+  void audit() const;
+
+ private:
+  struct Sequence {
+    Job job;
+    std::vector<int32_t> tokens;  // the prompt, then what has been committed
+    int position_limit = 0;       // the most tokens that it can ever have in the cache
+    Update update;                // not yet handed out
+
+    // The rest holds while it is running.
+    int slot = 0;
+    PageTable table;
+    int scheduled = 0;       // tokens that are in the cache, or that a step in flight puts there
+    bool prefilled = false;  // all of `tokens` has been scheduled, so its next token is on the device
+    int steps_in_flight = 0;
+
+    int length() const { return static_cast<int>(tokens.size()); }
+    int prompt_length() const { return static_cast<int>(job.prompt.size()); }
+    bool ended() const { return update.finish_reason.has_value(); }
+    bool prefilling() const { return !ended() && !prefilled; }
+    bool decoding() const { return !ended() && prefilled && scheduled < position_limit; }
+  };
+
+  // A step that has been scheduled and not committed.
+  struct Flight {
+    struct Member {
+      Sequence* sequence;
+      bool sampled;
+    };
+    std::vector<Member> members;         // in the order of Step::sequences
+    std::vector<PageId> replaced_pages;  // that no table holds any more, and no later step reads
+  };
+
+  bool make_room_to_decode();
+  void preempt_youngest();
+  void admit();
+  int reusable_tokens(const Sequence& sequence) const;
+  void skip_cached_prefix(Sequence& sequence);
+  void add_decodes(Step& step, Flight& flight);
+  void add_prefills(Step& step, Flight& flight);
+  StepSequence& enter(Sequence& sequence, int token_count, Step& step, Flight& flight);
+
+  void accept(Sequence& sequence, SequenceResult& result);
+  void publish(Sequence& sequence);
+  void report(Sequence& sequence);
+  void vacate(Sequence& sequence);
+
+  Plan plan_;
+  Vocabulary vocabulary_;
+  int page_tokens_;
+  PageCache cache_;
+  std::vector<int> free_slots_;
+  std::map<RequestId, Sequence> running_;
+  std::map<RequestId, Sequence> waiting_;
+  std::deque<Flight> flights_;
+  std::vector<Update> updates_;
+  int64_t preemptions_ = 0;
+};
+
+}  // namespace turbo
