@@ -1,0 +1,77 @@
+#include "turbo/bindings/bindings.h"
+#include "turbo/models/spec.h"
+
+namespace turbo {
+namespace {
+
+using namespace py::literals;
+
+// Sizes come from a checkpoint's files, so one that does not fit is the model's fault.
+template <class T>
+void read(const py::kwargs& fields, const char* name, T& field) {
+  assign<ModelError>(field, name, fields[name]);
+}
+
+MatrixFormat make_format(const std::string& dtype, py::handle bits, py::handle group, bool zeros) {
+  MatrixFormat format;
+  format.dtype = dtype_named(dtype);
+  assign<ModelError>(format.bits, "bits", bits);
+  assign<ModelError>(format.group, "group", group);
+  format.zeros = zeros;
+  return format;
+}
+
+AttentionSpec make_attention(const py::kwargs& fields) {
+  AttentionSpec spec;
+  read(fields, "heads", spec.heads);
+  read(fields, "kv_heads", spec.kv_heads);
+  read(fields, "head_dim", spec.head_dim);
+  read(fields, "qk_norm", spec.qk_norm);
+  read(fields, "window", spec.window);
+  read(fields, "q", spec.q);
+  read(fields, "k", spec.k);
+  read(fields, "v", spec.v);
+  read(fields, "o", spec.o);
+  return spec;
+}
+
+FeedForwardSpec make_feed_forward(const py::kwargs& fields) {
+  FeedForwardSpec spec;
+  read(fields, "width", spec.width);
+  read(fields, "gate", spec.gate);
+  read(fields, "up", spec.up);
+  read(fields, "down", spec.down);
+  return spec;
+}
+
+ModelSpec make_model(const py::kwargs& fields) {
+  ModelSpec spec;
+  read(fields, "vocabulary", spec.vocabulary);
+  read(fields, "token_limit", spec.token_limit);
+  read(fields, "hidden", spec.hidden);
+  read(fields, "context", spec.context);
+  read(fields, "norm_epsilon", spec.norm_epsilon);
+  read(fields, "rope_frequencies", spec.rope.frequencies);
+  read(fields, "rope_scale", spec.rope.scale);
+  read(fields, "embedding", spec.embedding);
+  read(fields, "tied", spec.tied);
+  read(fields, "head", spec.head);
+  read(fields, "layers", spec.layers);
+  return spec;
+}
+
+}  // namespace
+
+void bind_specs(py::module_& module) {
+  py::class_<MatrixFormat>(module, "MatrixFormat")
+      .def(py::init(&make_format), "dtype"_a, "bits"_a = 0, "group"_a = 0, "zeros"_a = false);
+  py::class_<ProjectionSpec>(module, "ProjectionSpec")
+      .def(py::init<MatrixFormat, bool, std::string>(), "format"_a, "bias"_a = false, "column_order"_a = "");
+  py::class_<AttentionSpec>(module, "AttentionSpec").def(py::init(&make_attention));
+  py::class_<FeedForwardSpec>(module, "FeedForwardSpec").def(py::init(&make_feed_forward));
+  py::class_<LayerSpec>(module, "LayerSpec")
+      .def(py::init<AttentionSpec, FeedForwardSpec>(), "mixer"_a, "feed_forward"_a);
+  py::class_<ModelSpec>(module, "ModelSpec").def(py::init(&make_model));
+}
+
+}  // namespace turbo
