@@ -58,6 +58,20 @@ class ModelSpec:
         layers: Sequence[LayerSpec],
     ) -> None: ...
 
+# weights/
+
+def all_finite(values: NDArray[Any]) -> bool: ...
+def transpose(source: NDArray[Any], target: NDArray[Any]) -> None: ...
+def unpack_awq(source: NDArray[np.int32], target: NDArray[np.int32]) -> None: ...
+def gather_nibbles(source: NDArray[np.int32], order: NDArray[np.int32], target: NDArray[np.int32]) -> None: ...
+def quantize(
+    dense: NDArray[Any],
+    format: MatrixFormat,
+    weight: NDArray[np.uint8],
+    scales: NDArray[Any],
+    zeros: NDArray[np.uint8] | None = None,
+) -> None: ...
+
 # backends/factory.h
 
 class BackendKind(enum.Enum):

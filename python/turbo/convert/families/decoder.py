@@ -1,0 +1,109 @@
+"""What the families share: a Llama-like decoder, and the names that transformers gives its parts."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from turbo.convert.fields import Fields
+from turbo.convert.rope import read_rope
+from turbo.convert.spec import FLOATS, Attention, FeedForward, Layer, ModelSpec, Projection
+from turbo.convert.workers import Array
+
+_MOST_LAYERS = 4096
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a checkpoint keeps one of the engine's matrices or norms."""
+
+    module: str
+    # If the module holds several matrices: how many rows it has, and which are this one's.
+    stored_rows: int | None = None
+    rows: Array | None = None
+
+
+@dataclass(frozen=True)
+class Family:
+    architecture: str
+    model_type: str
+    describe: Callable[[Fields], ModelSpec]  # as if it were dense
+    origins: Callable[[ModelSpec], dict[str, Origin]]  # by the engine's names
+
+
+def describe_decoder(
+    config: Fields,
+    *,
+    biases: Collection[str] = (),
+    qk_norm: bool = False,
+    window: int = 0,
+    full_layers: int = 0,
+    default_head_dim: int | None = None,
+    default_theta: float | None = None,
+) -> ModelSpec:
+    """`window` applies after the first `full_layers`, unless the config lists its layers' types."""
+    config.choice("hidden_act", ["silu", "swish"], "silu")
+    hidden, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
+    kv_heads = config.integer("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise config.error("num_key_value_heads", f"is {kv_heads}, which does not divide the {heads} attention heads")
+    head_dim = config.integer("head_dim", default_head_dim or hidden // heads)
+    rope, context = read_rope(config, head_dim, default_theta)
+
+    named = config.text("dtype", config.text("torch_dtype", ""))
+    dtype = named if named in FLOATS else "float16"
+    q, k, v, o, gate, up, down = (
+        Projection(dtype, bias=part in biases) for part in ("q", "k", "v", "o", "gate", "up", "down")
+    )
+    feed_forward = FeedForward(config.integer("intermediate_size"), gate, up, down)
+    return ModelSpec(
+        vocabulary=config.integer("vocab_size"),
+        hidden=hidden,
+        context=context,
+        norm_epsilon=config.number("rms_norm_eps", 1e-6),
+        rope=rope,
+        embedding=Projection(dtype),
+        head=None if config.flag("tie_word_embeddings", False) else Projection(dtype),
+        layers=tuple(
+            Layer(Attention(heads, kv_heads, head_dim, qk_norm, window if slides else 0, q, k, v, o), feed_forward)
+            for slides in _sliding_layers(config, full_layers)
+        ),
+    )
+
+
+def read_window(config: Fields) -> int:
+    """A null means no window, but transformers gives one to a config that says nothing."""
+    return config.integer("sliding_window", 0, least=0) if "sliding_window" in config.values else 4096
+
+
+def _sliding_layers(config: Fields, full_layers: int) -> list[bool]:
+    count = config.integer("num_hidden_layers", most=_MOST_LAYERS)
+    if "layer_types" not in config:
+        return [index >= full_layers for index in range(count)]
+    types = config.texts("layer_types")
+    if unknown := set(types) - {"full_attention", "sliding_attention"}:
+        raise config.error("layer_types", f"holds {min(unknown)}, which is not supported")
+    if len(types) != count:
+        raise config.error("layer_types", f"lists {len(types)} layers, but num_hidden_layers is {count}")
+    return [kind == "sliding_attention" for kind in types]
+
+
+_LAYER_MODULES = {
+    "mixer_norm": "input_layernorm",
+    "attention.q": "self_attn.q_proj",
+    "attention.k": "self_attn.k_proj",
+    "attention.v": "self_attn.v_proj",
+    "attention.o": "self_attn.o_proj",
+    "attention.q_norm": "self_attn.q_norm",
+    "attention.k_norm": "self_attn.k_norm",
+    "feed_forward_norm": "post_attention_layernorm",
+    "feed_forward.gate": "mlp.gate_proj",
+    "feed_forward.up": "mlp.up_proj",
+    "feed_forward.down": "mlp.down_proj",
+}
+
+
+def decoder_origins(spec: ModelSpec) -> dict[str, Origin]:
+    origins = {"embedding": Origin("model.embed_tokens"), "norm": Origin("model.norm"), "head": Origin("lm_head")}
+    for index in range(len(spec.layers)):
+        for name, module in _LAYER_MODULES.items():
+            origins[f"layers.{index}.{name}"] = Origin(f"model.layers.{index}.{module}")
+    return origins

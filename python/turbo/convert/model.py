@@ -1,0 +1,92 @@
+"""Opens a model, wherever it is and however it is stored."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from turbo.convert.converted import MANIFEST, ConvertedModel
+from turbo.convert.fields import Fields
+from turbo.convert.huggingface import HuggingFaceModel
+from turbo.convert.quantize import MODES, quantized_spec, quantized_weights
+from turbo.convert.sources import Source, find_source
+from turbo.convert.spec import ModelSpec
+from turbo.convert.storage import open_checkpoint
+from turbo.convert.tensors import Weights
+from turbo.convert.workers import Workers
+from turbo.errors import Error, ModelError
+
+# The small files that go wherever the model goes.
+_COMPANIONS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_OLDER_TOKENIZERS = ("tokenizer.model", "vocab.json", "merges.txt")  # needed only without tokenizer.json
+
+
+class Model:
+    """A model whose small files have been read and found good. Its weights may not have been downloaded yet."""
+
+    def __init__(self, source: Source, quantize: str | None) -> None:
+        self._source, self._quantize = source, quantize
+        if "config.json" not in source.names:
+            raise source.missing("config.json")
+        config = Fields.read(source.fetch("config.json"))
+        self._stored: ConvertedModel | HuggingFaceModel
+        if MANIFEST in source.names:
+            self._stored = ConvertedModel.read(Fields.read(source.fetch(MANIFEST)))
+        else:
+            self._stored = HuggingFaceModel.read(source, config)
+        spec = self._stored.estimated_spec()
+
+        self.folder: Path = source.folder
+        self.format: str = self._stored.format
+        self.converted: bool = isinstance(self._stored, ConvertedModel)
+        self.quantized: bool = any(slot.projection.bits for slot in spec.slots())
+        self.context: int = spec.context
+        if quantize and self.quantized:
+            raise ModelError(f"{self.folder} is already quantised, and quantize={quantize} is for dense models")
+
+        wanted = _COMPANIONS + (() if "tokenizer.json" in source.names else _OLDER_TOKENIZERS)
+        self.companions: list[Path] = [source.fetch(name) for name in wanted if name in source.names]
+        path = self.folder / "generation_config.json"
+        generation = Fields.read(path) if path in self.companions else Fields({}, path)
+        self.generation_defaults: dict[str, Any] = generation.values
+        ends = config.token_ids("eos_token_id") + generation.token_ids("eos_token_id")
+        self.end_token_ids: list[int] = sorted({end for end in ends if 0 <= end < spec.vocabulary})
+
+    def estimated_spec(self) -> ModelSpec:
+        """The spec as far as config.json shows it."""
+        spec = self._stored.estimated_spec()
+        return quantized_spec(spec, self._quantize) if self._quantize else spec
+
+    @contextmanager
+    def weights(self) -> Iterator[Weights]:
+        """Downloads the weights if need be, and checks every header. Nothing refers to the files afterwards."""
+        names = self._stored.weight_files(self._source)
+        for name in names:
+            self._source.fetch(name)
+        with ExitStack() as files, closing(Workers()) as workers:
+            weights = self._stored.weights(open_checkpoint(self.folder, names, files, workers), workers)
+            yield quantized_weights(weights, self._quantize, workers) if self._quantize else weights
+
+
+def open_model(
+    model: str | os.PathLike[str],
+    *,
+    quantize: str | None = None,
+    revision: str | None = None,
+    download_dir: str | os.PathLike[str] | None = None,
+) -> Model:
+    """`model` is a hub id, a Hugging Face folder or a converted folder."""
+    if quantize is not None and quantize not in MODES:
+        hint = "; AWQ needs calibration, so run `turbo convert --quantize awq` first" if quantize == "awq" else ""
+        raise Error(f"quantize must be int8 or int4, but is {quantize!r}{hint}")
+    return Model(find_source(model, revision, download_dir), quantize)

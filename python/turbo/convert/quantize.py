@@ -1,0 +1,62 @@
+"""Quantises a dense model as it is read, without calibration."""
+
+from dataclasses import replace
+from functools import partial
+
+from turbo import _core
+from turbo.convert.spec import ModelSpec, Projection, Slot
+from turbo.convert.tensors import Tensor, Weights
+from turbo.convert.workers import Array, Workers
+from turbo.errors import ModelError
+
+MODES = ("int8", "int4")
+
+_INT8 = Projection("float16", bits=8, group=32)
+_INT4 = Projection("float16", bits=4, group=32, zeros=True)
+
+
+def quantized_spec(spec: ModelSpec, mode: str) -> ModelSpec:
+    def choose(slot: Slot) -> Projection:
+        # Errors in the embedding and the head cost the most.
+        wanted = _INT8 if mode == "int8" or slot.name in ("embedding", "head") else _INT4
+        if slot.projection.bits or slot.columns % wanted.group:
+            return slot.projection
+        return replace(wanted, bias=slot.projection.bias)
+
+    return spec.with_projections({slot.name: choose(slot) for slot in spec.slots()})
+
+
+def quantized_weights(weights: Weights, mode: str, workers: Workers) -> Weights:
+    spec, tensors = quantized_spec(weights.spec, mode), {}
+    for before, slot in zip(weights.spec.slots(), spec.slots(), strict=True):
+        if slot.projection != before.projection:
+            matrix = _PendingMatrix(slot, weights.tensors[f"{slot.name}.weight"], workers)
+            for part, (shape, dtype) in slot.parts().items():
+                tensors[f"{slot.name}.{part}"] = Tensor(dtype, shape, partial(matrix.read, part))
+    return Weights(spec, tensors | {name: tensor for name, tensor in weights.tensors.items() if name not in tensors})
+
+
+class _PendingMatrix:
+    """Quantises when one part is asked for, and keeps the others until they are."""
+
+    def __init__(self, slot: Slot, dense: Tensor, workers: Workers) -> None:
+        self._slot, self._dense, self._workers = slot, dense, workers
+        self._unread: dict[str, Array] = {}
+
+    def read(self, part: str) -> Array:
+        if part not in self._unread:
+            self._unread = self._quantize()
+        return self._unread.pop(part)
+
+    def _quantize(self) -> dict[str, Array]:
+        dense, layout = self._dense.read(), self._slot.projection.core_format()
+        parts = {part: self._workers.empty(shape, dtype) for part, (shape, dtype) in self._slot.parts().items()}
+
+        def quantize(rows: slice) -> None:
+            _core.quantize(dense[rows], layout, **{name: part[rows] for name, part in parts.items()})
+
+        try:
+            self._workers.split(len(dense), dense.nbytes, quantize)
+        except ModelError as error:
+            raise ModelError(f"{self._slot.name} cannot be quantised: {error}") from None
+        return parts
