@@ -1,0 +1,205 @@
+#include "engine/fake_device.h"
+
+#include <algorithm>
+#include <set>
+
+#include "turbo/core/error.h"
+
+namespace turbo::test {
+namespace {
+
+constexpr uint64_t kUnwritten = 0;
+constexpr uint64_t kNan = 1;
+
+// Like real keys and values, a cell depends on its token and on all before it.
+uint64_t next_cell(uint64_t before, int32_t token) {
+  return before == kNan || token == kNanToken ? kNan : mix_bits(before + token + 2) | 2;
+}
+
+// Folds one more cell into what attention has read.
+uint64_t attend(uint64_t context, uint64_t cell) {
+  return context == kNan || cell == kNan ? kNan : mix_bits(context + cell) | 2;
+}
+
+uint64_t count_of(int32_t token, bool in_prompt) { return mix_bits(2 * token + 1 + in_prompt); }
+
+float logit_of(uint64_t context, int token) { return static_cast<float>(mix_bits(context + token) % 1000); }
+
+SequenceResult sample(uint64_t context, uint64_t counts, int position, int prompt_length,
+                      const SamplingParams& sampling) {
+  const SampleRow& row = sampling.row;
+  if (context == kNan) return {{{kNotFinite, 0}}, {}};
+  if (row.seed_low == kStraySeed && position == prompt_length + 2) return {{{kFakeVocabulary.token_limit, 0}}, {}};
+  const uint64_t draw = mix_bits(context + row.seed_low + (row.penalized() ? counts : 0));
+  for (int offset = 0; offset < kFakeVocabulary.token_limit; ++offset) {
+    const auto token = static_cast<int32_t>((draw + offset) % kFakeVocabulary.token_limit);
+    const auto bans = [&](const TokenBias& bias) {
+      return bias.token == token && (bias.bias < -1e30f || position < bias.until);
+    };
+    if (std::any_of(sampling.biases.begin(), sampling.biases.end(), bans)) continue;
+    SequenceResult result{{{token, -logit_of(context, token)}}, {}};
+    if (row.logprobs > 0) result.best.emplace_back();
+    for (int best = 0; best < row.logprobs; ++best) result.best[0].push_back({best, -logit_of(context, best)});
+    return result;
+  }
+  return {{{kNothingAllowed, 0}}, {}};
+}
+
+}  // namespace
+
+FakeDevice::FakeDevice(const Plan& plan, int page_tokens)
+    : plan_(plan), page_tokens_(page_tokens), cells_(plan.pages * page_tokens), slots_(plan.max_batch_size) {}
+
+void FakeDevice::launch(const Step& step) {
+  check(step);
+  queue_.push_back(step);
+}
+
+void FakeDevice::check(const Step& step) const {
+  require(static_cast<int>(queue_.size()) < plan_.steps_in_flight, "too many steps are in flight");
+  require(!step.sequences.empty(), "a step is empty");
+  std::set<int> slots;
+  int tokens = 0;
+  int prompt_tokens = 0;
+  for (const StepSequence& sequence : step.sequences) {
+    const int end = sequence.start + sequence.token_count();
+    require(slots.insert(sequence.slot).second, "a slot is in a step twice");
+    require(end <= plan_.session_len, "a sequence is longer than the session");
+    require(static_cast<int>(sequence.pages.size()) == ceil_div(end, page_tokens_), "a page table has the wrong size");
+    tokens += sequence.token_count();
+    prompt_tokens += static_cast<int>(sequence.tokens.size());
+  }
+  require(tokens <= plan_.step_tokens && prompt_tokens <= plan_.prefill_chunk, "a step has too many tokens");
+
+  const std::set<int32_t> freed(step.freed_pages.begin(), step.freed_pages.end());
+  for (const Step& unfinished : queue_) {
+    for (const StepSequence& earlier : unfinished.sequences) {
+      for (const int32_t page : earlier.pages) require(!freed.count(page), "a page was freed under a step in flight");
+      for (const StepSequence& later : step.sequences) {
+        require(
+            later.slot != earlier.slot || (later.start > earlier.start && !(earlier.sampling && !later.tokens.empty())),
+            "a slot was reused under a step in flight");
+      }
+    }
+  }
+}
+
+StepResult FakeDevice::finish() {
+  require(!queue_.empty(), "no step is in flight");
+  const Step step = std::move(queue_.front());
+  queue_.pop_front();
+  for (const int32_t page : step.freed_pages) std::fill_n(&cells_.at(page * page_tokens_), page_tokens_, kUnwritten);
+  StepResult result;
+  for (const StepSequence& sequence : step.sequences) result.push_back(run(sequence));
+  return result;
+}
+
+SequenceResult FakeDevice::run(const StepSequence& sequence) {
+  Slot& slot = slots_.at(sequence.slot);
+  std::vector<int32_t> tokens = sequence.tokens;
+  if (tokens.empty()) {
+    require(slot.next_token && slot.length == sequence.start, "a slot does not hold this sequence's next token");
+    tokens = {*slot.next_token};
+  }
+  slot.next_token.reset();
+  slot.length = sequence.start + sequence.token_count();
+
+  const bool corrupting = sequence.sampling && sequence.sampling->row.seed_low == kCorruptingSeed;
+  uint64_t before = 0;
+  uint64_t context = 0;
+  for (int position = 0; position < slot.length; ++position) {
+    uint64_t& cell = cells_.at(sequence.pages[position / page_tokens_] * page_tokens_ + position % page_tokens_);
+    const int row = position - sequence.start;
+    require((cell == kUnwritten) == (row >= 0), row >= 0 ? "a live cell was overwritten" : "a dead cell was read");
+    if (row >= 0) cell = corrupting ? kNan : next_cell(before, tokens[row]);
+    before = cell;
+    context = attend(context, cell);
+    for (int token = 0; sequence.logits && row >= 0 && token < kFakeVocabulary.size; ++token) {
+      sequence.logits[row * kFakeVocabulary.size + token] = logit_of(context, token);
+    }
+  }
+  if (!sequence.sampling) return {};
+
+  if (!sequence.history.empty()) slot.counts = 0;
+  for (int i = 0; i < static_cast<int>(sequence.history.size()); ++i) {
+    slot.counts += count_of(sequence.history[i], i < sequence.prompt_length);
+  }
+  SequenceResult result = sample(context, slot.counts, slot.length, sequence.prompt_length, *sequence.sampling);
+  slot.next_token = std::max(result.tokens[0].token, 0);
+  slot.counts += count_of(*slot.next_token, false);
+  return result;
+}
+
+void Answer::add(const Update& update) {
+  require(!finish_reason, "an update came after the last");
+  tokens.insert(tokens.end(), update.tokens.begin(), update.tokens.end());
+  for (const auto& entries : update.logprobs) {
+    for (const TokenLogprob& entry : entries) logprobs.push_back(entry.logprob);
+  }
+  if (const float* values = update.logits.values.get()) {
+    logits.assign(values, values + update.logits.tokens * update.logits.vocabulary);
+  }
+  finish_reason = update.finish_reason;
+  error = update.error;
+  cached_tokens = update.cached_tokens;
+}
+
+Answer solo_answer(const Request& request, int session_len) {
+  const Job job = make_job(request, kFakeVocabulary, session_len);
+  const int prompt_length = static_cast<int>(job.prompt.size());
+  Answer answer;
+  uint64_t cell = 0;
+  uint64_t context = 0;
+  uint64_t counts = 0;
+  const auto read = [&](int32_t token, bool in_prompt) {
+    cell = next_cell(cell, token);
+    context = attend(context, cell);
+    counts += count_of(token, in_prompt);
+  };
+  for (const int32_t token : job.prompt) {
+    read(token, true);
+    for (int id = 0; request.logits && id < kFakeVocabulary.size; ++id) answer.logits.push_back(logit_of(context, id));
+  }
+  if (request.seed == kCorruptingSeed) context = kNan;
+
+  for (int i = 0; i < job.max_new_tokens && !answer.finish_reason; ++i) {
+    const SequenceResult result = sample(context, counts, prompt_length + i, prompt_length, *job.sampling);
+    const TokenLogprob chosen = result.tokens[0];
+    if (chosen.token < 0 || chosen.token >= kFakeVocabulary.token_limit) {
+      answer.finish_reason = FinishReason::error;
+      break;
+    }
+    answer.tokens.push_back(chosen.token);
+    for (int best = 0; best < request.logprobs.value_or(0); ++best) answer.logprobs.push_back(-logit_of(context, best));
+    if (request.logprobs) answer.logprobs.push_back(chosen.logprob);
+    if (std::count(request.stop_ids.begin(), request.stop_ids.end(), chosen.token)) {
+      answer.finish_reason = FinishReason::stop;
+    }
+    read(chosen.token, false);
+  }
+  if (!answer.finish_reason) answer.finish_reason = FinishReason::length;
+  return answer;
+}
+
+Request plain_request(int prompt_length, int max_new_tokens, int flavour) {
+  Request request;
+  for (int i = 0; i < prompt_length; ++i) {
+    request.prompt.push_back(mix_bits(uint64_t{1000003} * flavour + i) % kFakeVocabulary.token_limit);
+  }
+  request.max_new_tokens = max_new_tokens;
+  return request;
+}
+
+Plan plain_plan(int pages, int page_tokens, int steps_in_flight) {
+  Plan plan;
+  plan.pages = pages;
+  plan.session_len = pages * page_tokens;
+  plan.max_batch_size = 64;
+  plan.prefill_chunk = 4096;
+  plan.busy_prefill_chunk = 512;
+  plan.step_tokens = plan.prefill_chunk + plan.max_batch_size;
+  plan.steps_in_flight = steps_in_flight;
+  return plan;
+}
+
+}  // namespace turbo::test

@@ -1,0 +1,67 @@
+// A stand-in for a rank, whose answers go wrong if the scheduler misuses a page or a slot.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <vector>
+
+#include "turbo/engine/plan.h"
+#include "turbo/engine/request.h"
+#include "turbo/engine/step.h"
+
+namespace turbo::test {
+
+inline constexpr Vocabulary kFakeVocabulary{40, 32};
+
+// Ways to make a request fail.
+inline constexpr int32_t kNanToken = 39;        // its cache entry is NaN
+inline constexpr uint64_t kCorruptingSeed = 1;  // a step that samples for it writes NaN, whatever the tokens
+inline constexpr uint64_t kStraySeed = 2;       // its third sample is outside the vocabulary
+
+// It runs a step as late as it can, reading and writing a cache through the page tables, and draws each token from a
+// hash of all that it reads back. It throws on a step that breaks a rule of step.h or a limit of the plan.
+class FakeDevice : public Executor {
+ public:
+  FakeDevice(const Plan& plan, int page_tokens);
+
+  void launch(const Step& step) override;
+  StepResult finish() override;
+
+ private:
+  struct Slot {
+    int length = 0;
+    std::optional<int32_t> next_token;
+    uint64_t counts = 0;  // a digest
+  };
+
+  void check(const Step& step) const;
+  SequenceResult run(const StepSequence& sequence);
+
+  Plan plan_;
+  int page_tokens_;
+  std::vector<uint64_t> cells_;  // [pages, page_tokens]
+  std::vector<Slot> slots_;
+  std::deque<Step> queue_;
+};
+
+// Everything that a request is told.
+struct Answer {
+  std::vector<int32_t> tokens;
+  std::vector<float> logprobs;  // of every entry, end to end
+  std::vector<float> logits;
+  std::optional<FinishReason> finish_reason;
+  std::string error;
+  int cached_tokens = 0;
+
+  void add(const Update& update);
+};
+
+// The fake model's answer, worked out with no pages, slots or steps.
+Answer solo_answer(const Request& request, int session_len);
+
+// A greedy request. Those with the same `flavour` share a prefix.
+Request plain_request(int prompt_length, int max_new_tokens, int flavour = 0);
+// Its session is the whole pool.
+Plan plain_plan(int pages, int page_tokens, int steps_in_flight = 1);
+
+}  // namespace turbo::test

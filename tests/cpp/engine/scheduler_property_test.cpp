@@ -1,0 +1,154 @@
+// Random plans, arrivals, cancellations and failures in a tiny pool. The fake device throws on any misuse.
+#include <gtest/gtest.h>
+
+#include <random>
+#include <set>
+
+#include "engine/rig.h"
+#include "turbo/core/error.h"
+
+namespace turbo::test {
+namespace {
+
+class Random {
+ public:
+  explicit Random(uint64_t seed) : bits_(seed) {}
+  int between(int low, int high) { return low + static_cast<int>(bits_() % (high - low + 1)); }
+  bool one_in(int count) { return between(1, count) == 1; }
+
+ private:
+  std::mt19937_64 bits_;
+};
+
+Plan random_plan(Random& random, int page_tokens) {
+  Plan plan;
+  plan.pages = random.between(2, 20);
+  plan.session_len = plan.pages * page_tokens;
+  if (random.one_in(2)) plan.session_len = random.between(2, plan.session_len);
+  plan.max_batch_size = random.between(1, 8);
+  plan.step_tokens = plan.max_batch_size + random.between(0, 16);
+  plan.prefill_chunk = random.between(1, plan.step_tokens);
+  plan.busy_prefill_chunk = random.between(1, plan.prefill_chunk);
+  plan.steps_in_flight = random.between(1, 3);
+  plan.prefix_caching = !random.one_in(5);
+  return plan;
+}
+
+Request random_request(Random& random, const Rig& rig) {
+  const int longest = rig.plan.session_len - 1;
+  const int length = random.between(1, random.one_in(3) ? longest : std::max(longest / 4, 1));
+  Request request = plain_request(length, random.between(0, longest + 2), random.between(0, 2));
+  if (!rig.requests.empty() && random.one_in(4)) {  // the next turn of a chat
+    const int earlier = random.between(0, static_cast<int>(rig.requests.size()) - 1);
+    request.prompt = rig.requests[earlier].prompt;
+    for (const int32_t token : rig.answers[earlier].tokens) request.prompt.push_back(token);
+    request.prompt.resize(std::min<size_t>(request.prompt.size() + 1, longest));
+  }
+  if (random.one_in(3)) request.prompt.back() = random.between(0, kFakeVocabulary.size - 1);
+  if (random.one_in(30)) request.prompt[request.prompt.size() / 2] = kNanToken;
+  if (random.one_in(2)) request.seed = random.between(0, 8);  // among them, the two that fail
+  if (random.one_in(2)) request.stop_ids = {random.between(0, 31), random.between(0, 31)};
+  if (random.one_in(4)) request.min_new_tokens = random.between(0, 10);
+  if (random.one_in(3)) request.frequency_penalty = 1;
+  if (random.one_in(3)) request.logprobs = random.between(0, 2);
+  request.logits = random.one_in(12);
+  return request;
+}
+
+// How often the runs met each case, to show that they test it.
+struct Coverage {
+  int64_t preemptions = 0;
+  int cache_hits = 0;
+  std::map<FinishReason, int> endings;
+};
+
+// Counts the steps that pass while a request is the oldest. It is in each of them and is never preempted, so it needs
+// at most one for each token that it has yet to run, besides those that were in flight before it and after its end.
+class ProgressWatch {
+ public:
+  void before_commit(const Rig& rig) {
+    while (rig.answers[oldest_].finish_reason) ++oldest_;
+    if (oldest_ != watched_) {
+      watched_ = oldest_;
+      allowance_ = rig.requests[oldest_].prompt.size() + rig.solo(oldest_).tokens.size() + 2 * rig.plan.steps_in_flight;
+    }
+    ASSERT_GT(allowance_--, 0u) << "request " << oldest_ << " is starving";
+  }
+
+ private:
+  RequestId oldest_ = 0;
+  RequestId watched_ = -1;
+  size_t allowance_ = 0;
+};
+
+void expect_solo_answer(const Rig& rig, RequestId id, bool cancelled) {
+  SCOPED_TRACE(concat("request ", id));
+  const Answer& answer = rig.answers[id];
+  Answer solo = rig.solo(id);
+  if (cancelled && answer.finish_reason == FinishReason::abort) {
+    ASSERT_LE(answer.tokens.size(), solo.tokens.size());
+    solo.tokens.resize(answer.tokens.size());
+    EXPECT_EQ(answer.tokens, solo.tokens);
+    return;
+  }
+  EXPECT_EQ(answer.finish_reason, solo.finish_reason);
+  EXPECT_EQ(answer.tokens, solo.tokens);
+  EXPECT_EQ(answer.logprobs, solo.logprobs);
+  EXPECT_EQ(answer.logits, solo.logits);
+  EXPECT_EQ(answer.error.empty(), answer.finish_reason != FinishReason::error);
+  EXPECT_LT(answer.cached_tokens, static_cast<int>(rig.requests[id].prompt.size()));
+}
+
+void run_at_random(uint64_t seed, Coverage& coverage) {
+  constexpr int kRequests = 40;
+  Random random(seed);
+  const int page_tokens = random.between(1, 4);
+  Rig rig(random_plan(random, page_tokens), page_tokens);
+  const int arrival_gap = random.between(1, 12);
+  std::set<RequestId> cancelled;
+  ProgressWatch watch;
+
+  while (rig.requests.size() < kRequests || !rig.scheduler.idle()) {
+    if (rig.requests.size() < kRequests && random.one_in(arrival_gap)) rig.add(random_request(random, rig));
+    if (!rig.requests.empty() && random.one_in(8)) {
+      const RequestId id = random.between(0, static_cast<int>(rig.requests.size()) - 1);
+      cancelled.insert(id);
+      rig.cancel(id);
+    }
+    const bool in_flight = rig.scheduler.steps_in_flight() > 0;
+    if ((in_flight && random.one_in(5)) || !rig.launch()) {
+      ASSERT_TRUE(in_flight || rig.scheduler.idle()) << "requests wait, but nothing runs";
+      if (in_flight) {
+        ASSERT_NO_FATAL_FAILURE(watch.before_commit(rig));
+        rig.commit();
+      }
+    }
+    rig.scheduler.audit();
+    if (rig.scheduler.idle()) {
+      ASSERT_EQ(rig.scheduler.stats().pages_in_use, 0);
+    }
+  }
+
+  for (RequestId id = 0; id < kRequests; ++id) {
+    expect_solo_answer(rig, id, cancelled.count(id) > 0);
+    coverage.cache_hits += rig.answers[id].cached_tokens > 0;
+    ++coverage.endings[rig.answers[id].finish_reason.value()];
+  }
+  coverage.preemptions += rig.scheduler.stats().preemptions;
+}
+
+TEST(SchedulerProperty, EveryAnswerIsItsSoloAnswerAndEveryPageComesBack) {
+  Coverage coverage;
+  for (uint64_t seed = 0; seed < 500 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(concat("seed ", seed));
+    EXPECT_NO_THROW(run_at_random(seed, coverage));
+  }
+  EXPECT_GT(coverage.preemptions, 500);
+  EXPECT_GT(coverage.cache_hits, 500);
+  for (const auto reason : {FinishReason::stop, FinishReason::length, FinishReason::abort, FinishReason::error}) {
+    EXPECT_GT(coverage.endings[reason], 500);
+  }
+}
+
+}  // namespace
+}  // namespace turbo::test
