@@ -54,4 +54,7 @@ struct ModelSpec {
   std::vector<LayerSpec> layers;
 };
 
+// Throws a ModelError that names the field.
+void validate(const ModelSpec& spec);
+
 }  // namespace turbo

@@ -1,0 +1,92 @@
+#include "turbo/models/attention.h"
+
+#include <cmath>
+
+#include "turbo/models/projection.h"
+
+namespace turbo {
+namespace {
+
+Projection build_qkv(Builder& builder, const std::string& name, const AttentionSpec& spec) {
+  const auto part = [&](const char* suffix, const ProjectionSpec& projection, int heads, Range kept) {
+    return ProjectionPart::by_output(name + suffix, projection, heads * spec.head_dim, builder.model.hidden,
+                                     kept.times(spec.head_dim));
+  };
+  const Range kv_heads = kv_heads_of(spec.kv_heads, builder.shard);
+  return {builder,
+          {part(".q", spec.q, spec.heads, share_of(spec.heads, builder.shard)),
+           part(".k", spec.k, spec.kv_heads, kv_heads), part(".v", spec.v, spec.kv_heads, kv_heads)}};
+}
+
+Projection build_output(Builder& builder, const std::string& name, const AttentionSpec& spec) {
+  const Range inputs = share_of(spec.heads, builder.shard).times(spec.head_dim);
+  return {builder,
+          {ProjectionPart::by_input(name + ".o", spec.o, builder.model.hidden, spec.heads * spec.head_dim, inputs,
+                                    builder.shard)}};
+}
+
+class AttentionMixer : public Sublayer {
+ public:
+  AttentionMixer(Builder& builder, const std::string& name, const AttentionSpec& spec)
+      : heads_(share_of(spec.heads, builder.shard).count),
+        kv_heads_(kv_heads_of(spec.kv_heads, builder.shard).count),
+        head_dim_(spec.head_dim),
+        stored_dim_(builder.footprint.stored_head_dim(spec.head_dim)),
+        window_(spec.window),
+        epsilon_(builder.model.norm_epsilon),
+        rope_scale_(builder.model.rope.scale),
+        rope_frequencies_(builder.rope_frequencies),
+        page_columns_{builder.needs.page_elements, kv_page_elements(kv_heads_, stored_dim_)},
+        qkv_(build_qkv(builder, name, spec)),
+        output_(build_output(builder, name, spec)) {
+    if (spec.qk_norm) {
+      q_norm_ = builder.weights.norm_weight(name + ".q_norm.weight", head_dim_);
+      k_norm_ = builder.weights.norm_weight(name + ".k_norm.weight", head_dim_);
+    }
+    Needs& needs = builder.needs;
+    needs.page_elements += page_columns_.count;
+    raise_to(needs.inner_width, qkv_width());
+    raise_to(needs.query_width, heads_ * stored_dim_);
+    raise_to(needs.limits.heads, heads_);
+    raise_to(needs.limits.head_dim, head_dim_);
+  }
+
+  void add_to(const Tensor& residual, const Tensor& x, const Pass& pass) const override {
+    const Tensor qkv = table_in(pass.activations.inner, x.rows, qkv_width());
+    const Tensor queries = table_in(pass.activations.queries, x.rows, heads_ * stored_dim_);
+    const Tensor attended = table_in(pass.activations.inner, x.rows, heads_ * head_dim_);  // qkv is spent by then
+    const KvCache cache{pass.cache.slice_columns(page_columns_.first, page_columns_.count), kv_heads_, head_dim_,
+                        stored_dim_};
+    const float scale = 1 / std::sqrt(static_cast<float>(head_dim_));
+
+    qkv_.run(pass, x, Epilogue::store, qkv);
+    pass.run(RopeAndCache{qkv, heads_, *q_norm_, *k_norm_, epsilon_, rope_frequencies_, rope_scale_, pass.batch, cache,
+                          queries});
+    pass.run(Attention{queries, heads_, scale, window_, pass.batch, cache, attended});
+    output_.run(pass, attended, Epilogue::add, residual);
+  }
+
+ private:
+  int qkv_width() const { return (heads_ + 2 * kv_heads_) * head_dim_; }
+
+  int heads_, kv_heads_;  // on this rank
+  int head_dim_, stored_dim_, window_;
+  float epsilon_, rope_scale_;
+  Tensor rope_frequencies_;  // the decoder's
+  Range page_columns_;
+  Projection qkv_, output_;
+  Buffer q_norm_, k_norm_;
+};
+
+}  // namespace
+
+bool divides_among(const AttentionSpec& spec, int ranks) {
+  return heads_divide(spec.heads, spec.kv_heads, ranks) &&
+         (!spec.o.column_order.empty() || spec.heads / ranks * spec.head_dim % column_unit(spec.o.format) == 0);
+}
+
+std::unique_ptr<Sublayer> build_attention(Builder& builder, const std::string& name, const AttentionSpec& spec) {
+  return std::make_unique<AttentionMixer>(builder, name, spec);
+}
+
+}  // namespace turbo

@@ -1,0 +1,75 @@
+#include "turbo/models/decoder.h"
+
+#include "turbo/core/error.h"
+#include "turbo/models/attention.h"
+#include "turbo/models/feed_forward.h"
+
+namespace turbo {
+namespace {
+
+bool divides_among(const ModelSpec& spec, int ranks) {
+  return std::all_of(spec.layers.begin(), spec.layers.end(), [&](const LayerSpec& layer) {
+    return divides_among(layer.mixer, ranks) && divides_among(layer.feed_forward, ranks);
+  });
+}
+
+void validate_ranks(const ModelSpec& spec, int ranks) {
+  if (ranks >= 1 && divides_among(spec, ranks)) return;
+  const AttentionSpec& attention = spec.layers.front().mixer;
+  std::string sizes = "1";
+  for (int size = 2; size <= attention.heads; ++size) {
+    if (divides_among(spec, size)) sizes += concat(", ", size);
+  }
+  fail<ModelError>("tp: this model's ", attention.heads, " heads, ", attention.kv_heads,
+                   " KV heads and weight groups cannot be cut for ", ranks, " ranks; the sizes that work are ", sizes);
+}
+
+}  // namespace
+
+Decoder::Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint, WeightStore& weights)
+    : epsilon_(spec.norm_epsilon) {
+  validate(spec);
+  validate_ranks(spec, shard.count);
+  needs_.hidden = spec.hidden;
+  needs_.limits.vocabulary = spec.vocabulary;
+  rope_frequencies_ = weights.constant("rope frequencies", spec.rope.frequencies);
+  Builder builder{spec, shard, footprint, weights, needs_, *rope_frequencies_};
+  const auto token_table = [&](const char* name, const ProjectionSpec& table) {
+    return Projection(builder,
+                      {ProjectionPart::by_output(name, table, spec.vocabulary, spec.hidden, {0, spec.vocabulary})});
+  };
+
+  embedding_ = token_table("embedding", {spec.embedding, false, ""});
+  for (const LayerSpec& layer : spec.layers) {
+    const std::string name = concat("layers.", layers_.size());
+    layers_.push_back({weights.norm_weight(name + ".mixer_norm.weight", spec.hidden),
+                       build_attention(builder, name + ".attention", layer.mixer),
+                       weights.norm_weight(name + ".feed_forward_norm.weight", spec.hidden),
+                       build_feed_forward(builder, name + ".feed_forward", layer.feed_forward)});
+  }
+  norm_ = weights.norm_weight("norm.weight", spec.hidden);
+  if (!spec.tied) head_ = token_table("head", spec.head);
+}
+
+Tensor Decoder::forward(const Pass& pass) const {
+  const Tensor& ids = pass.batch.token_ids;
+  const Tensor residual = pass.activations.residual.first_rows(ids.rows);
+  const Tensor normed = pass.activations.normed.first_rows(ids.rows);
+
+  pass.run(Embed{&embedding_->first_matrix(), ids, residual});
+  for (const Layer& layer : layers_) {
+    pass.run(RmsNorm{residual, {}, *layer.mixer_norm, epsilon_, normed});
+    layer.mixer->add_to(residual, normed, pass);
+    pass.run(RmsNorm{residual, {}, *layer.feed_forward_norm, epsilon_, normed});
+    layer.feed_forward->add_to(residual, normed, pass);
+  }
+  return residual;
+}
+
+void Decoder::head(const Pass& pass, const Tensor& states, const Tensor& rows, const Tensor& logits) const {
+  const Tensor normed = pass.activations.normed.first_rows(logits.rows);
+  pass.run(RmsNorm{states, rows, *norm_, epsilon_, normed});
+  (head_ ? head_ : embedding_)->run(pass, normed, Epilogue::store, logits);
+}
+
+}  // namespace turbo

@@ -1,0 +1,40 @@
+// One rank's share of a decoder: an embedding, layers of (mixer, feed-forward), and a head.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "turbo/models/projection.h"
+
+namespace turbo {
+
+class Decoder {
+ public:
+  // Throws ModelError for a spec that cannot run, or cannot be cut for that many ranks.
+  Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint, WeightStore& weights);
+
+  const Needs& needs() const { return needs_; }
+
+  // Runs the batch's tokens through the layers, adding them to the cache. Returns their states, [tokens, hidden] f32.
+  Tensor forward(const Pass& pass) const;
+  // logits[i] comes from states[rows[i]], or from states[i] if there are no `rows`.
+  void head(const Pass& pass, const Tensor& states, const Tensor& rows, const Tensor& logits) const;
+
+ private:
+  struct Layer {
+    Buffer mixer_norm;
+    std::unique_ptr<Sublayer> mixer;
+    Buffer feed_forward_norm;
+    std::unique_ptr<Sublayer> feed_forward;
+  };
+
+  Needs needs_;
+  float epsilon_;
+  Buffer rope_frequencies_;
+  std::optional<Projection> embedding_, head_;  // no head if it is tied; every rank holds both whole
+  std::vector<Layer> layers_;
+  Buffer norm_;
+};
+
+}  // namespace turbo

@@ -1,0 +1,63 @@
+// What every kind of mixer and feed-forward is built from, and runs with.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+
+#include "turbo/models/spec.h"
+#include "turbo/models/weight_store.h"
+#include "turbo/ops/ops.h"
+
+namespace turbo {
+
+// What running a decoder takes besides its weights. Each sublayer raises these to its own needs as it is built.
+struct Needs {
+  int64_t hidden = 0;  // the widths of Activations
+  int64_t inner_width = 0;
+  int64_t query_width = 0;
+  int64_t gathered_width = 0;
+  int64_t page_elements = 0;  // fp16 values in a page of the cache, over all layers
+  OpLimits limits;            // those that follow from the model alone
+};
+
+inline void raise_to(int64_t& value, int64_t least) { value = std::max(value, least); }
+
+struct Builder {
+  const ModelSpec& model;
+  Shard shard;
+  Footprint footprint;
+  WeightStore& weights;
+  Needs& needs;
+  Tensor rope_frequencies;
+};
+
+// Buffers that all layers share. Each has a row for every token of the largest step.
+struct Activations {
+  Tensor residual;  // [tokens, hidden] f32
+  Tensor normed;    // [tokens, hidden] act
+  Tensor inner;     // act: a sublayer's own
+  Tensor queries;   // act: likewise
+  Tensor gathered;  // act: a projection's reordered input
+};
+
+// The start of one of those buffers, as a contiguous table.
+inline Tensor table_in(const Tensor& buffer, int64_t rows, int64_t columns) {
+  return buffer.view(buffer.dtype, rows, columns);
+}
+
+// One batch's way through the model. The model only names ops, and `run` decides what becomes of them.
+struct Pass {
+  std::function<void(const Op&)> run;
+  Batch batch;
+  Tensor cache;  // [pages, Needs::page_elements] f16
+  Activations activations;
+};
+
+class Sublayer {
+ public:
+  virtual ~Sublayer() = default;
+  // residual += f(x), for x [tokens, hidden] act.
+  virtual void add_to(const Tensor& residual, const Tensor& x, const Pass& pass) const = 0;
+};
+
+}  // namespace turbo

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "turbo/models/weight_store.h"
+#include "turbo/ops/backend.h"
+#include "turbo/weights/source.h"
+
+namespace turbo {
+
+// Puts weights on a prepared back end, holding one stored matrix in host memory at a time.
+// A tensor that is not what the spec says is a ModelError.
+class WeightLoader : public WeightStore {
+ public:
+  WeightLoader(Backend& backend, WeightSource& source) : backend_(backend), source_(source) {}
+
+  Matrix matrix(const FusedMatrix& fused) override;
+  Buffer norm_weight(const std::string& name, int64_t size) override;
+  Buffer column_order(const std::string& name, int64_t columns, Range inputs) override;
+  Buffer constant(const std::string& name, const std::vector<float>& values) override;
+
+ private:
+  HostTensor read(const std::string& name, DType dtype, int64_t rows, int64_t columns);
+  HostTensor read_floats(const std::string& name, int64_t size);
+  void write(Matrix& matrix, const StoredMatrix& part, int64_t first_row, int64_t row_step);
+  Buffer upload(const std::string& name, const Tensor& values);
+
+  Backend& backend_;
+  WeightSource& source_;
+};
+
+}  // namespace turbo

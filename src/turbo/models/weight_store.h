@@ -1,0 +1,74 @@
+// Where a decoder gets its weights. Its layers ask for each one once, as they are built: the plan builds them over a
+// store that only counts, and a rank over one that loads, so the two cannot disagree.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "turbo/ops/footprint.h"
+#include "turbo/weights/slice.h"
+
+namespace turbo {
+
+// A matrix of the engine format, and what this rank keeps of it.
+struct StoredMatrix {
+  std::string name;  // without ".weight"
+  MatrixShape shape;
+  bool bias = false;
+  Cut cut;
+};
+
+enum class Fusion { stacked, interleaved };
+
+// Stored matrices of one format and one input, which the device holds as one.
+struct FusedMatrix {
+  std::vector<StoredMatrix> parts;
+  Fusion fusion = Fusion::stacked;
+
+  MatrixShape shape() const {
+    MatrixShape fused{0, parts.front().cut.columns.count, parts.front().shape.format};
+    for (const StoredMatrix& part : parts) fused.rows += part.cut.rows.count;
+    return fused;
+  }
+};
+
+class WeightStore {
+ public:
+  virtual ~WeightStore() = default;
+
+  virtual Matrix matrix(const FusedMatrix& fused) = 0;
+  // [1, size] f32.
+  virtual Buffer norm_weight(const std::string& name, int64_t size) = 0;
+  // [1, columns] i32, for GatherColumns on a rank that holds `inputs` of the matrix's input.
+  virtual Buffer column_order(const std::string& name, int64_t columns, Range inputs) = 0;
+  // [1, values.size()] f32.
+  virtual Buffer constant(const std::string& name, const std::vector<float>& values) = 0;
+};
+
+// Adds up what the weights would take, and hands out empty buffers.
+class WeightCounter : public WeightStore {
+ public:
+  explicit WeightCounter(const Footprint& footprint) : footprint_(footprint) {}
+
+  int64_t bytes() const { return bytes_; }
+
+  Matrix matrix(const FusedMatrix& fused) override {
+    return {fused.shape(), count(footprint_.matrix_bytes(fused.shape()))};
+  }
+  Buffer norm_weight(const std::string&, int64_t size) override { return count(size * sizeof(float)); }
+  Buffer column_order(const std::string&, int64_t columns, Range) override { return count(columns * sizeof(int32_t)); }
+  Buffer constant(const std::string&, const std::vector<float>& values) override {
+    return count(values.size() * sizeof(float));
+  }
+
+ private:
+  Buffer count(int64_t bytes) {
+    bytes_ += pooled_bytes(bytes);
+    return {};
+  }
+
+  Footprint footprint_;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace turbo
