@@ -36,15 +36,19 @@ struct DeviceDescription {
 // Bytes are for one rank.
 struct Plan {
   bool fits = false;
-  std::string refusal;             // if it does not fit: what needs how much, and the settings that would help
-  std::vector<std::string> notes;  // each setting that was lowered, and why
+  std::string refusal;                   // if it does not fit: what needs how much, and the suggestions
+  std::vector<std::string> suggestions;  // if it does not fit: strings of flags, each of which makes it fit
+  std::vector<std::string> notes;        // each setting that was lowered, and why
 
-  int64_t device_bytes = 0;
+  int64_t device_bytes = 0;  // what the rank may take: the device's free memory, or gpu_memory if that is less
   int64_t weights_bytes = 0;
-  int64_t workspace_bytes = 0;
+  int64_t workspace_bytes = 0;  // the back end's scratch buffer included
   int64_t cache_bytes = 0;
+  int64_t margin_bytes = 0;   // left free; on a card, the driver keeps kernels and graphs there
+  int64_t staging_bytes = 0;  // pinned host memory, so part of device_bytes only on a CPU
   int64_t kv_bytes_per_token = 0;
 
+  int tp = 1;
   int session_len = 0;  // never more than the pool holds
   int max_batch_size = 0;
   int step_tokens = 0;         // the most in one step, decoding tokens included; at least max_batch_size

@@ -1,0 +1,282 @@
+#include "turbo/engine/planner.h"
+
+#include <algorithm>
+
+#include "turbo/core/error.h"
+#include "turbo/engine/workspace.h"
+#include "turbo/models/decoder.h"
+
+namespace turbo {
+namespace {
+
+// Within these, the indices in a step's tables fit in int32, and no size overflows 64 bits.
+constexpr int kMaxSessionLen = 1 << 24;
+constexpr int kMaxBatchSize = 4096;
+constexpr int kMaxPrefillChunk = 1 << 20;
+constexpr int64_t kMaxPages = INT32_MAX / kPageTokens;
+
+constexpr int kContextFloor = 8192;  // the context falls below this only when nothing else can give way
+constexpr int kSmallChunk = 512;     // the chunk while others decode, and the least that it is lowered to
+
+constexpr int64_t kCardMargin = 512 * kMiB;
+constexpr int64_t kDisplayMargin = 1536 * kMiB;
+// Estimates, on the high side, of what the driver takes for loaded kernels, and for one layer of one graph.
+constexpr int64_t kKernelBytes = 128 * kMiB;
+constexpr int64_t kGraphLayerBytes = kMiB / 8;
+
+// Room for cached prefixes, beyond what a full batch can hold: the larger of these.
+constexpr int64_t kPrefixSessions = 4;
+constexpr int64_t kPrefixTokens = 65536;
+
+constexpr int64_t pages_for(int64_t tokens) { return (tokens - 1) / kPageTokens + 1; }
+
+// 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128 and so on: padding never adds more than half to a large batch.
+std::vector<int> graph_sizes_up_to(int max_batch_size) {
+  std::vector<int> sizes;
+  for (int size = 1; size < max_batch_size; size *= 2) {
+    sizes.push_back(size);
+    if (size >= 16 && size * 3 / 2 < max_batch_size) sizes.push_back(size * 3 / 2);
+  }
+  sizes.push_back(max_batch_size);
+  return sizes;
+}
+
+// The three settings that can give way.
+struct Choice {
+  int session_len;
+  int prefill_chunk;
+  int max_batch_size;
+};
+
+class Planner {
+ public:
+  Planner(const ModelSpec& spec, const Settings& settings, const DeviceDescription& device)
+      : spec_(spec),
+        settings_(settings),
+        footprint_(footprint_of(device.kind)),
+        card_(device.kind == BackendKind::cuda),
+        display_(device.drives_display),
+        free_bytes_(card_ ? device.free_bytes : device.free_bytes / settings.tp),
+        device_bytes_(std::min(free_bytes_, settings.gpu_memory.value_or(free_bytes_))) {
+    WeightCounter counter(footprint_);
+    needs_ = Decoder(spec, {0, settings.tp}, footprint_, counter).needs();  // no rank holds more than rank 0
+    weights_bytes_ = counter.bytes();
+    page_bytes_ = needs_.page_elements * size_of(DType::f16);
+  }
+
+  Plan plan() const {
+    const Choice wanted{settings_.session_len.value_or(spec_.context),
+                        settings_.max_prefill_token_num.value_or(card_ ? 8192 : kSmallChunk),
+                        settings_.max_batch_size.value_or(card_ ? 128 : 64)};
+    Choice choice = wanted;
+    if (!settings_.session_len) choice.session_len = std::min(choice.session_len, kMaxSessionLen);
+    if (!settings_.session_len || cache_given()) {
+      choice.session_len = std::min<int64_t>(choice.session_len, std::max<int64_t>(page_limit(), 1) * kPageTokens);
+    }
+    const std::string excess = beyond_limits(choice);
+    if (!excess.empty()) {
+      Plan refused = fixed_part();
+      refused.refusal = excess;
+      return refused;
+    }
+
+    Plan plan = size(lower(choice));
+    if (plan.fits) {
+      plan.notes = notes(wanted, plan);
+    } else {
+      plan.refusal = shortage(plan);
+    }
+    return plan;
+  }
+
+ private:
+  bool cache_given() const { return settings_.cache_tokens || settings_.cache_max_entry_count; }
+  bool fits(const Choice& choice) const { return size(choice).fits; }
+
+  // The pool's size if that was given, and otherwise the most that it may be, whatever the workspace leaves.
+  int64_t page_limit() const {
+    if (settings_.cache_tokens) return pages_for(*settings_.cache_tokens);
+    int64_t bytes = card_ ? free_bytes_ : free_bytes_ / 4;
+    if (settings_.cache_max_entry_count) {
+      bytes = *settings_.cache_max_entry_count * std::max<int64_t>(device_bytes_ - weights_bytes_, 0);
+    }
+    return std::min(bytes / page_bytes_, kMaxPages);
+  }
+
+  int64_t useful_pages(const Choice& choice) const {
+    const int64_t session = pages_for(choice.session_len);
+    const int64_t prefixes = std::max(kPrefixSessions * session, pages_for(kPrefixTokens));
+    return choice.max_batch_size * session + (settings_.prefix_caching ? prefixes : 0);
+  }
+
+  // No step can hold more than a batch of whole sessions, and by default none needs more than one.
+  int useful_chunk(const Choice& choice) const {
+    int64_t chunk = std::min<int64_t>(choice.prefill_chunk, int64_t{choice.session_len} * choice.max_batch_size);
+    if (!settings_.max_prefill_token_num) chunk = std::min<int64_t>(chunk, std::max(choice.session_len, kSmallChunk));
+    return chunk;
+  }
+
+  std::string beyond_limits(const Choice& choice) const {
+    const auto excess = [](const char* name, int64_t value, int64_t most) {
+      return concat(name, " is ", value, ", and the most that turbo takes is ", most, ".");
+    };
+    if (choice.session_len > kMaxSessionLen) return excess("session_len", choice.session_len, kMaxSessionLen);
+    if (choice.max_batch_size > kMaxBatchSize) return excess("max_batch_size", choice.max_batch_size, kMaxBatchSize);
+    if (useful_chunk(choice) > kMaxPrefillChunk) {
+      return excess("max_prefill_token_num", choice.prefill_chunk, kMaxPrefillChunk);
+    }
+    if (page_limit() > kMaxPages) return excess("cache_tokens", *settings_.cache_tokens, kMaxPages * kPageTokens);
+    return "";
+  }
+
+  // The context gives way down to its floor, then the chunk, then the batch, and then the context again.
+  Choice lower(Choice choice) const {
+    if (fits(choice)) return choice;
+    int longest = choice.session_len;
+    if (!settings_.session_len) choice.session_len = std::min(longest, kContextFloor);
+    // A cache of a given size holds the same context whatever else is lowered, so only there does the context recover.
+    if (!fits(choice) && !cache_given()) longest = choice.session_len;
+    while (!settings_.max_prefill_token_num && choice.prefill_chunk > kSmallChunk && !fits(choice)) {
+      choice.prefill_chunk /= 2;
+    }
+    while (!settings_.max_batch_size && choice.max_batch_size > 1 && !fits(choice)) choice.max_batch_size /= 2;
+    if (!settings_.session_len) choice.session_len = longest_session(choice, longest);
+    return choice;
+  }
+
+  // The longest that fits, up to `longest`; one page's worth if none does.
+  int longest_session(Choice choice, int longest) const {
+    const auto tokens = [longest](int64_t pages) { return std::min<int64_t>(pages * kPageTokens, longest); };
+    int64_t least = 1, most = pages_for(longest);
+    while (least < most) {
+      const int64_t pages = (least + most + 1) / 2;
+      choice.session_len = tokens(pages);
+      if (fits(choice)) {
+        least = pages;
+      } else {
+        most = pages - 1;
+      }
+    }
+    return tokens(least);
+  }
+
+  int64_t margin(int64_t graphs) const {
+    const int64_t layers = spec_.layers.size();
+    const int64_t driver = card_ ? kKernelBytes + graphs * layers * kGraphLayerBytes : 0;
+    if (cache_given()) return driver;
+    // What gpu_memory holds back is already free for a display, or for the rest of a CPU's process.
+    const int64_t held_back = free_bytes_ - device_bytes_;
+    if (!card_) return std::max<int64_t>(std::min(free_bytes_ / 16, kCardMargin) - held_back, 0);
+    return std::max({driver, kCardMargin, display_ ? kDisplayMargin - held_back : 0});
+  }
+
+  Plan fixed_part() const {
+    Plan plan;
+    plan.device_bytes = device_bytes_;
+    plan.weights_bytes = weights_bytes_;
+    plan.kv_bytes_per_token = page_bytes_ / kPageTokens;
+    plan.tp = settings_.tp;
+    plan.steps_in_flight = card_ && settings_.overlap ? 2 : 1;
+    plan.prefix_caching = settings_.prefix_caching;
+    return plan;
+  }
+
+  Plan size(const Choice& choice) const {
+    Plan plan = fixed_part();
+    plan.session_len = choice.session_len;
+    plan.max_batch_size = choice.max_batch_size;
+    plan.prefill_chunk = useful_chunk(choice);
+    plan.busy_prefill_chunk = std::min(plan.prefill_chunk, settings_.max_prefill_token_num.value_or(kSmallChunk));
+    plan.step_tokens = std::max(plan.prefill_chunk, plan.busy_prefill_chunk + plan.max_batch_size - 1);
+    if (card_ && settings_.graphs) plan.graph_sizes = graph_sizes_up_to(plan.max_batch_size);
+    plan.limits = needs_.limits;
+    plan.limits.tokens = plan.step_tokens;
+    plan.limits.sequences = plan.max_batch_size;
+    plan.limits.context = plan.session_len;
+    plan.limits.threads = settings_.threads;
+
+    plan.workspace_bytes = pooled_bytes(footprint_.scratch_bytes(plan.limits));
+    const auto count = [&plan](const std::string&, DType dtype, int64_t rows, int64_t columns, Memory memory) {
+      int64_t& total = memory == Memory::device ? plan.workspace_bytes : plan.staging_bytes;
+      total += pooled_bytes(rows * columns * size_of(dtype));
+      return Buffer();
+    };
+    const Workspace counted(plan, needs_, footprint_.activation, count);
+    plan.margin_bytes = margin(plan.graph_sizes.size());
+
+    const int64_t room = (device_bytes_ - weights_bytes_ - working_bytes(plan) - plan.margin_bytes) / page_bytes_;
+    const int64_t needed = pages_for(plan.session_len);
+    int64_t pages = page_limit();
+    if (!settings_.cache_tokens) pages = std::min(pages, useful_pages(choice));
+    if (!cache_given()) pages = std::min(pages, room);
+    plan.fits = needed <= pages && pages <= room;
+    plan.pages = std::max(pages, needed);
+    plan.cache_bytes = plan.pages * page_bytes_;
+    return plan;
+  }
+
+  int64_t working_bytes(const Plan& plan) const { return plan.workspace_bytes + (card_ ? 0 : plan.staging_bytes); }
+
+  std::vector<std::string> notes(const Choice& wanted, const Plan& plan) const {
+    std::vector<std::string> notes;
+    const auto note = [&notes](const auto&... parts) { notes.push_back(concat(parts...)); };
+    const int64_t pool_tokens = int64_t{plan.pages} * kPageTokens;
+    if (plan.session_len < wanted.session_len && settings_.session_len) {
+      note("session_len is ", plan.session_len, ", NOT the ", wanted.session_len, " that was given, because the cache ",
+           "that was asked for holds no more. Longer requests will be refused; a larger ",
+           settings_.cache_tokens ? "cache_tokens" : "cache_max_entry_count", " admits them.");
+    } else if (plan.session_len < wanted.session_len) {
+      note("session_len was lowered from the model's ", wanted.session_len, " to ", plan.session_len,
+           ": there is room for a cache of ", pool_tokens, " tokens (", format_bytes(plan.cache_bytes), ").");
+    } else if (plan.session_len > spec_.context) {
+      note("session_len is ", plan.session_len, ", but the model was made for ", spec_.context, " tokens.");
+    }
+    if (plan.prefill_chunk < useful_chunk({plan.session_len, wanted.prefill_chunk, plan.max_batch_size})) {
+      note("max_prefill_token_num was lowered from ", wanted.prefill_chunk, " to ", plan.prefill_chunk,
+           ", to fit in memory.");
+    } else if (plan.prefill_chunk < wanted.prefill_chunk && settings_.max_prefill_token_num) {
+      note("max_prefill_token_num is in effect ", plan.prefill_chunk, ", which is a whole batch of whole sessions.");
+    }
+    if (plan.max_batch_size < wanted.max_batch_size) {
+      note("max_batch_size was lowered from ", wanted.max_batch_size, " to ", plan.max_batch_size,
+           ", to fit in memory.");
+    }
+    if (settings_.cache_max_entry_count && settings_.cache_tokens) {
+      note("cache_max_entry_count is not used, because cache_tokens gives the cache's size.");
+    } else if (settings_.cache_max_entry_count && plan.pages < page_limit()) {
+      note("The cache takes ", format_bytes(plan.cache_bytes), " (", pool_tokens,
+           " tokens), less than cache_max_entry_count allows, because a full batch could use no more.");
+    }
+    return notes;
+  }
+
+  std::string shortage(const Plan& plan) const {
+    const int64_t total = weights_bytes_ + working_bytes(plan) + plan.cache_bytes + plan.margin_bytes;
+    std::string text = concat(
+        "It needs ", format_bytes(total), settings_.tp > 1 ? " a rank" : "", ": ", format_bytes(weights_bytes_),
+        " of weights, ", format_bytes(working_bytes(plan)), " of workspace (max_batch_size ", plan.max_batch_size,
+        ", max_prefill_token_num ", plan.prefill_chunk, "), ", format_bytes(plan.cache_bytes), " of cache (",
+        int64_t{plan.pages} * kPageTokens, " tokens) and a margin of ", format_bytes(plan.margin_bytes), ". ",
+        device_bytes_ < free_bytes_ ? "gpu_memory allows " : "The free memory is ", format_bytes(device_bytes_));
+    if (total > device_bytes_) return text + ".";
+    if (!cache_given())
+      return text + ", and unless its size is given, the cache takes at most a quarter of what is free.";
+    return text + ", and cache_max_entry_count's share of what the weights leave is less than that one page.";
+  }
+
+  const ModelSpec& spec_;
+  const Settings& settings_;
+  Footprint footprint_;
+  bool card_, display_;
+  int64_t free_bytes_, device_bytes_;  // for one rank, before and after gpu_memory
+  Needs needs_;
+  int64_t weights_bytes_ = 0, page_bytes_ = 0;
+};
+
+}  // namespace
+
+Plan fit_plan(const ModelSpec& spec, const Settings& settings, const DeviceDescription& device) {
+  return Planner(spec, settings, device).plan();
+}
+
+}  // namespace turbo

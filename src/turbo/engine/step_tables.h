@@ -1,0 +1,63 @@
+// A step as the device reads it: all its tables in one block of int32, so that one copy uploads them.
+#pragma once
+
+#include <vector>
+
+#include "turbo/engine/plan.h"
+#include "turbo/engine/step.h"
+#include "turbo/ops/batch.h"
+
+namespace turbo {
+
+// The sizes of a step's tables. They alone decide what is launched, so steps of one shape can share a graph.
+struct StepShape {
+  int sequences = 0;
+  int tokens = 0;
+  int samples = 0;
+  int decoding = 0;  // as in Batch
+  int longest = 0;
+
+  static StepShape of(const Step& step);
+  // `size` sequences, each with one token and a sample row.
+  static StepShape decode(int size) { return {size, size, size, size, 0}; }
+
+  bool operator==(const StepShape& other) const {
+    return sequences == other.sequences && tokens == other.tokens && samples == other.samples &&
+           decoding == other.decoding && longest == other.longest;
+  }
+};
+
+// Views of the block, on the device or in its pinned staging.
+struct StepTables {
+  StepTables(const Tensor& block, const StepShape& shape);
+
+  // The int32 values in a block that holds any step within the limits.
+  static int64_t capacity(const OpLimits& limits);
+
+  Tensor sequences;       // [sequences] BatchSequence
+  Tensor token_ids;       // [tokens, 1]
+  Tensor sample_rows;     // [samples] SampleRow
+  Tensor sampled_tokens;  // [samples, 1]: the token whose logits each row takes
+  // Two views of the rest of the block, where the page tables come first and the biases follow them.
+  Tensor pages;
+  Tensor biases;
+};
+
+// Where one of a step's sequences lies in the tables.
+struct Placement {
+  int first_token = 0;
+  int sample_row = kPadding;
+  int logprobs = 0;
+};
+
+// Throws unless every count, token id, page and slot is within the plan, so that no kernel reads outside a buffer.
+void validate(const Step& step, const Plan& plan);
+
+// Writes a step into a block of host memory, padded up to `shape`, and a placement for each of its sequences.
+// Returns how many of the block's values are in use.
+int64_t write_tables(const Step& step, const StepShape& shape, const Tensor& block, std::vector<Placement>& placements);
+
+// Writes a slot's row of Sample::counts, [1, vocabulary] u16 in host memory.
+void write_counts(const StepSequence& sequence, const Tensor& counts);
+
+}  // namespace turbo

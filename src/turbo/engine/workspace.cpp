@@ -1,0 +1,36 @@
+#include "turbo/engine/workspace.h"
+
+#include "turbo/engine/step_tables.h"
+
+namespace turbo {
+
+Workspace::Workspace(const Plan& plan, const Needs& needs, DType activation, const Allocate& allocate) {
+  const int64_t tokens = plan.limits.tokens, sequences = plan.limits.sequences, vocabulary = plan.limits.vocabulary;
+  const int64_t table_values = StepTables::capacity(plan.limits);
+  constexpr int64_t kChosenColumns = kRecordColumns<TokenLogprob>, kBestColumns = kMaxLogprobs * kChosenColumns;
+
+  residual = allocate("residual", DType::f32, tokens, needs.hidden, Memory::device);
+  normed = allocate("normed", activation, tokens, needs.hidden, Memory::device);
+  inner = allocate("inner", activation, tokens, needs.inner_width, Memory::device);
+  queries = allocate("queries", activation, tokens, needs.query_width, Memory::device);
+  gathered = allocate("gathered", activation, tokens, needs.gathered_width, Memory::device);
+  tables = allocate("tables", DType::i32, table_values, 1, Memory::device);
+  positions = allocate("positions", DType::i32, tokens, 1, Memory::device);
+  cache_rows = allocate("cache rows", DType::i32, tokens, 1, Memory::device);
+  logits = allocate("logits", DType::f32, sequences, vocabulary, Memory::device);
+  slots = allocate("slots", DType::i32, sequences, kRecordColumns<SlotState>, Memory::device);
+  counts = allocate("counts", DType::u16, sequences, vocabulary, Memory::device);
+  chosen = allocate("chosen", DType::i32, sequences, kChosenColumns, Memory::device);
+  best = allocate("best", DType::i32, sequences, kBestColumns, Memory::device);
+
+  for (int step = 0; step < plan.steps_in_flight; ++step) {
+    staging.push_back({allocate("staged tables", DType::i32, table_values, 1, Memory::pinned),
+                       allocate("staged chosen", DType::i32, sequences, kChosenColumns, Memory::pinned),
+                       allocate("staged best", DType::i32, sequences, kBestColumns, Memory::pinned)});
+  }
+  for (int64_t slot = 0; slot < sequences; ++slot) {
+    staged_counts.push_back(allocate("staged counts", DType::u16, 1, vocabulary, Memory::pinned));
+  }
+}
+
+}  // namespace turbo

@@ -1,0 +1,36 @@
+// Every buffer of a rank but its weights, its cache and the back end's scratch. The plan builds one whose buffers are
+// only counted, so what it says is what a rank allocates.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "turbo/engine/plan.h"
+#include "turbo/models/sublayer.h"
+
+namespace turbo {
+
+struct Workspace {
+  using Allocate = std::function<Buffer(const std::string& name, DType, int64_t rows, int64_t columns, Memory)>;
+
+  // The pinned memory of one step in flight.
+  struct Staging {
+    Buffer tables, chosen, best;
+  };
+
+  // Of the plan, it reads `limits` and `steps_in_flight`.
+  Workspace(const Plan& plan, const Needs& needs, DType activation, const Allocate& allocate);
+
+  Activations activations() const { return {*residual, *normed, *inner, *queries, *gathered}; }
+
+  Buffer residual, normed, inner, queries, gathered;
+  Buffer tables;                       // the block of StepTables
+  Buffer positions, cache_rows;        // of Batch
+  Buffer logits;                       // [sequences, vocabulary] f32
+  Buffer slots, counts, chosen, best;  // of Sample
+  std::vector<Staging> staging;
+  std::vector<Buffer> staged_counts;  // a pinned row of `counts` for each slot
+};
+
+}  // namespace turbo
