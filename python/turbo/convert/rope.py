@@ -35,7 +35,7 @@ class Rope:
             theta *= stretch ** (self.dimensions / (self.dimensions - 2))
         exponents = np.arange(0, self.dimensions, 2, dtype=np.float32) / self.dimensions
         periods = (theta ** exponents.astype(np.float64)).astype(np.float32)
-        plain = 1 / periods
+        plain = np.reciprocal(periods)
         if self.kind == "linear":
             scaled = plain / self.factor
         elif self.kind == "llama3":
@@ -89,9 +89,8 @@ def read_rope(config: Fields, head_dim: int, default_theta: float | None) -> tup
     if "factor" in scaling and "type" not in scaling and "rope_type" not in scaling:
         raise scaling.error("rope_type", "is missing")
 
-    place = next((place for place in (scaling, parameters, config) if "rope_theta" in place), None)
-    if place is not None:
-        theta = place.number("rope_theta")
+    if places := [place for place in (scaling, parameters, config) if "rope_theta" in place]:
+        theta = places[0].number("rope_theta")
     elif default_theta is None or parameters.values or kind == "llama3":
         raise config.error("rope_theta", "is missing, and a guess would spoil the model's answers")
     else:

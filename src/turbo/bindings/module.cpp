@@ -38,6 +38,7 @@ PYBIND11_MODULE(_core, module) {
   module.doc() = "The C++ runtime. Private to turbo.";
   pybind11::register_local_exception_translator(turbo::translate);
   turbo::bind_specs(module);
+  turbo::bind_weights(module);
   turbo::bind_backends(module);
   turbo::bind_plan(module);
   turbo::bind_engine(module);
