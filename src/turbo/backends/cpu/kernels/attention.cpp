@@ -17,13 +17,17 @@ const uint8_t* keys_of(const AttentionBlock& block, int position) {
   return reinterpret_cast<const uint8_t*>(block.tiles + block.page_table[position / kPageTokens] * block.page_stride);
 }
 
+const uint8_t* values_of(const AttentionBlock& block, int position) {
+  return keys_of(block, position) + kPageTokens * block.dim * kHalfBytes;
+}
+
 // Scores whole panels of keys, so some lanes come from unwritten cache. They stay in their lanes until `softmax`.
-void score_page(const AttentionBlock& block, int first, Range seen, int64_t prefetch, float* scores) {
+void score_page(const AttentionBlock& block, int first, Range seen, const uint8_t* upcoming, float* scores) {
   const int panel = seen.begin / kPanelRows;
   const int64_t panel_bytes = block.dim * kPanelRows * kHalfBytes;
   multiply<F16>({block.queries, block.dim, block.count, scores + panel * kPanelRows, kSpanTokens, false},
                 {keys_of(block, first) + panel * panel_bytes, panel_bytes, (seen.end - 1) / kPanelRows + 1 - panel,
-                 block.dim, prefetch, nullptr});
+                 block.dim, upcoming, nullptr});
 }
 
 // Turns one query's scores into weights. A position's lane is fixed, so the order of the total's terms is too.
@@ -49,8 +53,8 @@ SoftmaxState softmax(float* scores, Range visible, float scale) {
 }
 
 // A weight of 0 would not hide a NaN, so only queries that see the same part of the page go together.
-void gather_page(const AttentionBlock& block, int first, int64_t prefetch, const float* weights, float* sums) {
-  const uint8_t* values = keys_of(block, first) + kPageTokens * block.dim * kHalfBytes;
+void gather_page(const AttentionBlock& block, int first, const uint8_t* upcoming, const float* weights, float* sums) {
+  const uint8_t* values = values_of(block, first);
   for (int query = 0, next = 0; query < block.count; query = next) {
     const Range seen = clip(block.visible[query], first, kPageTokens);
     for (next = query + 1; next < block.count; ++next) {
@@ -61,7 +65,7 @@ void gather_page(const AttentionBlock& block, int first, int64_t prefetch, const
     multiply<F16>({weights + query * kSpanTokens + seen.begin, kSpanTokens, next - query, sums + query * block.dim,
                    block.dim, true},
                   {values + seen.begin * kPanelRows * kHalfBytes, kPageTokens * kPanelRows * kHalfBytes,
-                   block.dim / kPanelRows, seen.end - seen.begin, prefetch, nullptr});
+                   block.dim / kPanelRows, seen.end - seen.begin, upcoming, nullptr});
   }
 }
 
@@ -70,26 +74,25 @@ void gather_page(const AttentionBlock& block, int first, int64_t prefetch, const
 void attend(const AttentionBlock& block, int span, SoftmaxState* states, float* sums) {
   alignas(64) float scores[kBlockQueries * kSpanTokens];
   const int origin = span * kSpanTokens;
-  const Range any{block.visible[0].begin, block.visible[block.count - 1].end};
-  // Calls visit(offset, seen, prefetch) for each page of the span that some query sees.
-  const auto for_each_page = [&](auto visit) {
-    for (int offset = 0; offset < kSpanTokens; offset += kPageTokens) {
-      const int first = origin + offset, next = first + kPageTokens;
-      const Range seen = clip(any, first, kPageTokens);
-      if (!empty(seen)) visit(offset, seen, next < any.end ? keys_of(block, next) - keys_of(block, first) : 0);
-    }
-  };
+  const int last = block.visible[block.count - 1].end - 1;
+  const Range any = clip({block.visible[0].begin, last + 1}, origin, kSpanTokens);
+  const int begin = any.begin / kPageTokens * kPageTokens;
 
-  for_each_page([&](int offset, Range seen, int64_t prefetch) {
-    score_page(block, origin + offset, seen, prefetch, scores + offset);
-  });
+  for (int offset = begin; offset < any.end; offset += kPageTokens) {
+    const int next = offset + kPageTokens;
+    const uint8_t* upcoming = next < any.end ? keys_of(block, origin + next) : values_of(block, origin + begin);
+    score_page(block, origin + offset, clip(any, offset, kPageTokens), upcoming, scores + offset);
+  }
   for (int query = 0; query < block.count; ++query) {
     states[query] = softmax(scores + query * kSpanTokens, clip(block.visible[query], origin, kSpanTokens), block.scale);
   }
   std::memset(sums, 0, block.count * block.dim * sizeof(float));
-  for_each_page([&](int offset, Range, int64_t prefetch) {
-    gather_page(block, origin + offset, prefetch, scores + offset, sums);
-  });
+  for (int offset = begin; offset < any.end; offset += kPageTokens) {
+    const int next = offset + kPageTokens;
+    const uint8_t* upcoming =
+        next < any.end ? values_of(block, origin + next) : keys_of(block, smaller(origin + next, last));
+    gather_page(block, origin + offset, upcoming, scores + offset, sums);
+  }
 }
 
 }  // namespace turbo::cpu::TURBO_KERNEL_ISA

@@ -7,7 +7,7 @@ namespace {
 constexpr int kBlockRows = kBlockPanels * kPanelRows;
 // This many columns of a panel take half of an L1 cache in fp32, and are a whole number of groups.
 constexpr int64_t kSliceColumns = 256;
-constexpr int64_t kPrefetchBytes = 1024;
+constexpr int64_t kPrefetchBytes = 3072;  // as much as memory delivers in a few times its latency
 
 template <class Format>
 int64_t bytes_of_columns(const PanelLayout& layout, int64_t columns) {
@@ -31,18 +31,22 @@ void multiply_block(const LinearBlock& block, float* sums) {
   const int panels = (block.rows + kPanelRows - 1) / kPanelRows;
   if (block.tokens <= kTileTokens) {
     multiply<Format>({block.x, layout.columns, block.tokens, sums, kBlockRows, false},
-                     {groups, layout.panel_bytes, panels, layout.columns, kPrefetchBytes, &layout});
+                     {groups, layout.panel_bytes, panels, layout.columns, groups + kPrefetchBytes, &layout});
     return;
   }
   // More tokens than one tile holds share the cost of decoding each weight.
   alignas(64) float wide[kSliceColumns * kPanelRows];
+  const auto* wide_bytes = reinterpret_cast<const uint8_t*>(wide);
   for (int64_t first = 0; first < layout.columns; first += kSliceColumns) {
     const int64_t columns = smaller(kSliceColumns, layout.columns - first);
     const uint8_t* slice = groups + bytes_of_columns<Format>(layout, first);
     for (int p = 0; p < panels; ++p) {
-      widen_panel<Format>({slice + p * layout.panel_bytes, 0, 1, columns, kPrefetchBytes, &layout}, wide);
+      const uint8_t* source = slice + p * layout.panel_bytes;
+      const uint8_t* next =
+          p + 1 < panels ? source + layout.panel_bytes : slice + bytes_of_columns<Format>(layout, columns);
+      widen_panel<Format>({source, 0, 1, columns, source, &layout}, wide);
       multiply<F32>({block.x + first, layout.columns, block.tokens, sums + p * kPanelRows, kBlockRows, first > 0},
-                    {reinterpret_cast<const uint8_t*>(wide), 0, 1, columns, 0, nullptr});
+                    {wide_bytes, 0, 1, columns, next, nullptr});
     }
   }
 }

@@ -60,21 +60,27 @@ struct Panels {
   int64_t stride;       // in bytes
   int count;
   int64_t columns;
-  int64_t prefetch;           // how many bytes beyond each load the memory lies that will be wanted next
+  const uint8_t* upcoming;    // as much is prefetched from here as is read from `data`
   const PanelLayout* layout;  // if they are quantised
 };
+
+// Into the L2 cache, to leave L1 to the tile in hand. Any address will do.
+TURBO_INLINE void prefetch(const uint8_t* data, uintptr_t ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + ahead), 0, 2);
+}
 
 // Calls visit(column, panel, weights) for the first Count panels, column by column.
 template <class Format, int Count, class Visit>
 TURBO_INLINE void for_each_column(const Panels& panels, Visit visit) {
-  const int64_t stride = panels.stride, columns = panels.columns, prefetch = panels.prefetch;
+  const int64_t stride = panels.stride, columns = panels.columns;
   const uint8_t* data = panels.data;
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(panels.upcoming) - reinterpret_cast<uintptr_t>(data);
   for (int64_t column = 0; column < columns;) {
     Format formats[Count][kPanelVectors];
     int64_t group_end = columns;
     if constexpr (Format::kQuantized) {
       TURBO_UNROLL for (int p = 0; p < Count; ++p) {
-        __builtin_prefetch(data + p * stride + prefetch);
+        prefetch(data + p * stride, ahead);
         TURBO_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
           formats[p][v].begin_group(*panels.layout, data + p * stride, v * kLanes);
         }
@@ -83,7 +89,7 @@ TURBO_INLINE void for_each_column(const Panels& panels, Visit visit) {
       group_end = column + panels.layout->group_columns;
     }
     for (; column < group_end; column += Format::kUnitColumns, data += kPanelRows * Format::kUnitBytes) {
-      TURBO_UNROLL for (int p = 0; p < Count; ++p) __builtin_prefetch(data + p * stride + prefetch);
+      TURBO_UNROLL for (int p = 0; p < Count; ++p) prefetch(data + p * stride, ahead);
       TURBO_UNROLL for (int c = 0; c < Format::kUnitColumns; ++c) {
         TURBO_UNROLL for (int p = 0; p < Count; ++p) {
           Floats weights[kPanelVectors];
@@ -148,6 +154,7 @@ __attribute__((noinline, flatten)) void multiply_rows(Rows rows, Panels panels) 
     multiply_tile<Format, Tokens, Count>(rows, panels);
     rows.sums += Count * kPanelRows;
     panels.data += Count * panels.stride;
+    panels.upcoming += Count * panels.stride;
   }
   if constexpr (Count > 1) {
     if (panels.count > 0) multiply_rows<Format, Tokens, Count / 2>(rows, panels);
