@@ -16,7 +16,7 @@ int64_t scratch_bytes(const OpLimits& limits) {
   const int64_t general = 32 * kMiB;
   const int64_t attention =
       general + limits.sequences * limits.heads * (stored_head_dim(static_cast<int>(limits.head_dim)) + 2) * 4;
-  const int64_t sampling = limits.sequences * 64 * 1024;
+  const int64_t sampling = limits.sequences * ceil_div(limits.vocabulary, 256) * 64;  // a summary of each 256 logits
   // A long prefill expands quantised weights to fp16, as many rows at a time as fit.
   const int64_t expanded = limits.tokens > 128 ? std::min(limits.quantized_elements * 2, 256 * kMiB) : 0;
   return std::max({attention, sampling, expanded});

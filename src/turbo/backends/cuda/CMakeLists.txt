@@ -1,6 +1,7 @@
 # One source, built into one library for each architecture.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cu)
 set_source_files_properties(entry.cu PROPERTIES COMPILE_DEFINITIONS TURBO_BUILD_ID="${build_id}")
+set_source_files_properties(sample.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
 
 foreach(arch ${turbo_cuda_archs})
   string(REGEX MATCH "[0-9]+" number ${arch})

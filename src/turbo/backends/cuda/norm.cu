@@ -1,0 +1,91 @@
+#include <algorithm>
+
+#include "turbo/backends/cuda/kernels.h"
+
+namespace turbo::cuda {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+constexpr int kHeld = 4;  // vectors of a row that a thread keeps in registers
+constexpr int kGatherThreads = 256;
+
+__device__ float sum_of_squares(float4 x) { return x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w; }
+
+__device__ uint2 normalized(float4 x, float4 weight, float scale) {
+  return {pack_halves(x.x * scale * weight.x, x.y * scale * weight.y),
+          pack_halves(x.z * scale * weight.z, x.w * scale * weight.w)};
+}
+
+// A block for each row, of `vectors` groups of four. A decode step waits for this kernel twice a layer, so it makes
+// one trip to memory and has one barrier. Only what a row has beyond 16,384 columns is read twice.
+__global__ void __launch_bounds__(kMaxThreads)
+    rms_norm(const float4* __restrict__ x, const int32_t* __restrict__ rows, const float4* __restrict__ weight,
+             int vectors, float inverse_width, float epsilon, uint2* __restrict__ out) {
+  __shared__ float warp_sums[kMaxThreads / kWarp];
+  x += int64_t{rows ? rows[blockIdx.x] : static_cast<int32_t>(blockIdx.x)} * vectors;
+  out += int64_t{blockIdx.x} * vectors;
+
+  float4 held[kHeld], weights[kHeld];
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    const int index = threadIdx.x + i * blockDim.x;
+    held[i] = index < vectors ? x[index] : float4{};
+    weights[i] = index < vectors ? weight[index] : float4{};
+  }
+  const int first_unheld = threadIdx.x + kHeld * blockDim.x;
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) sum += sum_of_squares(held[i]);
+#pragma unroll 1
+  for (int index = first_unheld; index < vectors; index += kMaxThreads) sum += sum_of_squares(x[index]);
+
+  const unsigned lane = threadIdx.x % kWarp;
+  sum = warp_sum(sum);
+  if (lane == 0) warp_sums[threadIdx.x / kWarp] = sum;
+  __syncthreads();
+  sum = warp_sum(lane < blockDim.x / kWarp ? warp_sums[lane] : 0);
+  const float scale = rsqrtf(sum * inverse_width + epsilon);
+
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    const int index = threadIdx.x + i * blockDim.x;
+    if (index < vectors) out[index] = normalized(held[i], weights[i], scale);
+  }
+#pragma unroll 1
+  for (int index = first_unheld; index < vectors; index += kMaxThreads) {
+    out[index] = normalized(x[index], weight[index], scale);
+  }
+}
+
+// A thread for each pair of a token's `pairs` * 2 outputs; blockIdx.x is the token.
+__global__ void __launch_bounds__(kGatherThreads)
+    gather_columns(const uint16_t* __restrict__ x, int64_t width, const int32_t* __restrict__ columns, int pairs,
+                   ushort2* __restrict__ out) {
+  const int pair = blockIdx.y * kGatherThreads + threadIdx.x;
+  if (pair >= pairs) return;
+  x += blockIdx.x * width;
+  const auto value = [&](int32_t column) { return column < 0 ? uint16_t{0} : x[column]; };
+  out[int64_t{blockIdx.x} * pairs + pair] = {value(columns[2 * pair]), value(columns[2 * pair + 1])};
+}
+
+}  // namespace
+
+void launch(const RmsNorm& op, const Launcher& launcher) {
+  const int vectors = static_cast<int>(op.x.columns / 4);
+  const int threads = std::min(round_up(ceil_div(vectors, kHeld), int{kWarp}), int{kMaxThreads});
+  launcher("RmsNorm", rms_norm, op.out.rows, threads, 0, op.x.as<float4>(), op.rows.as<int32_t>(),
+           op.weight.as<float4>(), vectors, 1.0f / op.x.columns, op.epsilon, op.out.as<uint2>());
+}
+
+void launch(const GatherColumns& op, const Launcher& launcher) {
+  const int pairs = static_cast<int>(op.out.columns / 2);
+  launcher("GatherColumns", gather_columns, dim3(op.out.rows, ceil_div(pairs, kGatherThreads)), kGatherThreads, 0,
+           op.x.as<uint16_t>(), op.x.columns, op.columns.as<int32_t>(), pairs, op.out.as<ushort2>());
+}
+
+void load_norm_kernels() {
+  load_kernel(rms_norm);
+  load_kernel(gather_columns);
+}
+
+}  // namespace turbo::cuda
