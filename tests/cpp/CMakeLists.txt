@@ -26,3 +26,8 @@ foreach(layer core ops backends weights cache models engine)
   add_test(NAME ${layer} COMMAND test_${layer})
   set_tests_properties(${layer} PROPERTIES ENVIRONMENT TURBO_CHECK=1)
 endforeach()
+
+if(TARGET turbo_cpu_avx2)
+  add_test(NAME avx2_symbols COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=avx2 -DLIBRARY=$<TARGET_FILE:turbo_cpu_avx2>
+                                     -P ${CMAKE_CURRENT_SOURCE_DIR}/backends/cpu/own_symbols.cmake)
+endif()

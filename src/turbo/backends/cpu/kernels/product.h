@@ -143,8 +143,8 @@ TURBO_INLINE void multiply_tile(const Rows& rows, const Panels& panels) {
 // Few tokens take several panels at once, to hide the latency of their chains and to keep more loads in flight.
 template <class Format>
 constexpr int tile_panels(int tokens) {
-  const int most = tokens * 4 <= kTileTokens ? 4 : tokens * 2 <= kTileTokens ? 2 : 1;
-  return Format::kQuantized && most > 1 ? most / 2 : most;  // scales take registers too
+  if (Format::kQuantized) return 1;  // decoding hides the latency, and scales take registers
+  return tokens * 4 <= kTileTokens ? 4 : tokens * 2 <= kTileTokens ? 2 : 1;
 }
 
 // The first Tokens rows times every panel.
