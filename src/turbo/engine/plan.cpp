@@ -6,6 +6,7 @@
 
 #include "turbo/core/error.h"
 #include "turbo/engine/planner.h"
+#include "turbo/models/decoder.h"
 #include "turbo/ops/kv_layout.h"
 
 namespace turbo {
@@ -106,6 +107,44 @@ class Advisor {
   const DeviceDescription& device_;
 };
 
+// The spec that `--quantize` would make, in the formats of turbo/convert/quantize.py. Only a dense model has one.
+std::optional<ModelSpec> quantized(ModelSpec spec, int bits) {
+  bool dense = true;
+  const auto quantize = [&dense](MatrixFormat& format, int columns, int to_bits) {
+    constexpr int kGroup = 32;
+    dense &= !format.quantized();
+    if (columns % kGroup == 0) format = {DType::f16, to_bits, kGroup, to_bits == 4};
+  };
+  quantize(spec.embedding, spec.hidden, 8);
+  if (!spec.tied) quantize(spec.head.format, spec.hidden, 8);
+  for (auto& [mixer, feed_forward] : spec.layers) {
+    for (ProjectionSpec* projection : {&mixer.q, &mixer.k, &mixer.v, &feed_forward.gate, &feed_forward.up}) {
+      quantize(projection->format, spec.hidden, bits);
+    }
+    quantize(mixer.o.format, mixer.heads * mixer.head_dim, bits);
+    quantize(feed_forward.down.format, feed_forward.width, bits);
+  }
+  return dense ? std::optional(spec) : std::nullopt;
+}
+
+// Quantising changes the answers, so it is suggested only when no setting helps.
+std::vector<std::string> suggestions(const ModelSpec& spec, const Settings& settings, const DeviceDescription& device) {
+  std::vector<std::string> found = Advisor(spec, settings, device).suggestions();
+  if (!found.empty()) return found;
+  for (const int bits : {8, 4}) {
+    const std::optional<ModelSpec> smaller = quantized(spec, bits);
+    if (!smaller || !divides_among(*smaller, settings.tp)) continue;
+    const std::string flag = concat("--quantize int", bits);
+    if (fit_plan(*smaller, settings, device).fits) {
+      found.push_back(flag);
+      continue;
+    }
+    for (const std::string& flags : Advisor(*smaller, settings, device).suggestions())
+      found.push_back(flag + " " + flags);
+  }
+  return found;
+}
+
 }  // namespace
 
 Plan make_plan(const ModelSpec& spec, const Settings& settings, const DeviceDescription& device) {
@@ -113,7 +152,7 @@ Plan make_plan(const ModelSpec& spec, const Settings& settings, const DeviceDesc
   Plan plan = fit_plan(spec, settings, device);
   if (plan.fits) return plan;
 
-  plan.suggestions = Advisor(spec, settings, device).suggestions();
+  plan.suggestions = suggestions(spec, settings, device);
   plan.refusal = concat(
       "The model does not fit on ", device.name.empty() ? "this device" : device.name, ". ", plan.refusal,
       plan.suggestions.empty() ? " It takes a smaller model, or more free memory." : " It fits with any one of these:");

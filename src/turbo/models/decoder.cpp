@@ -7,12 +7,6 @@
 namespace turbo {
 namespace {
 
-bool divides_among(const ModelSpec& spec, int ranks) {
-  return std::all_of(spec.layers.begin(), spec.layers.end(), [&](const LayerSpec& layer) {
-    return divides_among(layer.mixer, ranks) && divides_among(layer.feed_forward, ranks);
-  });
-}
-
 void validate_ranks(const ModelSpec& spec, int ranks) {
   if (ranks >= 1 && divides_among(spec, ranks)) return;
   const AttentionSpec& attention = spec.layers.front().mixer;
@@ -25,6 +19,12 @@ void validate_ranks(const ModelSpec& spec, int ranks) {
 }
 
 }  // namespace
+
+bool divides_among(const ModelSpec& spec, int ranks) {
+  return std::all_of(spec.layers.begin(), spec.layers.end(), [&](const LayerSpec& layer) {
+    return divides_among(layer.mixer, ranks) && divides_among(layer.feed_forward, ranks);
+  });
+}
 
 Decoder::Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint, WeightStore& weights)
     : epsilon_(spec.norm_epsilon) {

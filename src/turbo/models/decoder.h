@@ -9,6 +9,9 @@
 
 namespace turbo {
 
+// Whether its heads and weight groups can be cut for that many ranks.
+bool divides_among(const ModelSpec& spec, int ranks);
+
 class Decoder {
  public:
   // Throws ModelError for a spec that cannot run, or cannot be cut for that many ranks.
