@@ -71,7 +71,8 @@ class Planner {
     Choice choice = wanted;
     if (!settings_.session_len) choice.session_len = std::min(choice.session_len, kMaxSessionLen);
     if (!settings_.session_len || cache_given()) {
-      choice.session_len = std::min<int64_t>(choice.session_len, std::max<int64_t>(page_limit(), 1) * kPageTokens);
+      const int64_t pool_tokens = std::clamp<int64_t>(page_limit(), 1, kMaxPages) * kPageTokens;
+      choice.session_len = std::min<int64_t>(choice.session_len, pool_tokens);
     }
     const std::string excess = beyond_limits(choice);
     if (!excess.empty()) {
