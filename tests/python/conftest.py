@@ -2,6 +2,10 @@ import os
 from pathlib import Path
 
 import pytest
+from support.checkpoints import write_checkpoint
+
+import turbo
+from turbo import _core
 
 os.environ.setdefault("TURBO_CHECK", "1")
 
@@ -11,8 +15,6 @@ def pytest_configure(config):
 
 
 def why_no_cuda():
-    from turbo import _core
-
     search = _core.find_cards()
     if not search.cards:
         return search.problem or "there is no NVIDIA card"
@@ -36,3 +38,16 @@ def shared():
     if not folder.is_dir():
         pytest.skip(f"no fixtures at {folder}: set TURBO_SHARED")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a small random Qwen3, which no test may change."""
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"), "qwen3", dtype="float16").folder
+
+
+@pytest.fixture(scope="session")
+def engine(tiny, device):
+    """An engine of `tiny` on each device."""
+    with turbo.Engine(tiny, device=device, session_len=256, max_batch_size=4, threads=1) as engine:
+        yield engine

@@ -1,0 +1,102 @@
+"""The requests that one consumer has in flight, and waiting for their updates: in a thread, or on an event loop."""
+
+import asyncio
+import contextlib
+import select
+from collections.abc import Iterator
+
+from turbo import _core
+from turbo._reply import Reply
+from turbo._request import Job
+from turbo._runtime import Runtime
+
+
+def wait_for(outbox: _core.Outbox) -> None:
+    """Python does the waiting, so that Ctrl-C interrupts it."""
+    poll = select.poll()
+    poll.register(outbox.fileno(), select.POLLIN)
+    poll.poll()
+
+
+class Inbox:
+    """For one thread at a time."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._outbox = _core.Outbox()
+        self._replies: dict[int, Reply] = {}
+
+    def __len__(self) -> int:
+        return len(self._replies)
+
+    def fileno(self) -> int:
+        return self._outbox.fileno()
+
+    def submit(self, job: Job) -> int:
+        request = self._runtime.submit(job.request, self._outbox)
+        self._replies[request] = job.reply
+        return request
+
+    def wait(self) -> list[Reply]:
+        self._runtime.check_process()  # a forked child shares the descriptor, and would take its parent's wake-up
+        wait_for(self._outbox)
+        return self.collect()
+
+    def collect(self) -> list[Reply]:
+        """Hands each waiting update to its reply, and returns those that have news."""
+        changed = []
+        for update in self._outbox.take():
+            request = update.request
+            if (reply := self._replies.get(request)) is None:
+                continue
+            reply.add(update)
+            if reply.finish_reason:
+                del self._replies[request]
+            elif reply.met_stop_string:
+                self._runtime.cancel(request)
+            if reply.has_news:
+                changed.append(reply)
+        return changed
+
+    def forget(self, request: int) -> None:
+        if self._replies.pop(request, None):
+            self._runtime.cancel(request)
+
+    def cancel_all(self) -> None:
+        for request in list(self._replies):
+            self._runtime.cancel(request)
+
+
+class LoopInbox:
+    """Serves all of an event loop's streams through one descriptor, which it watches only while there are any."""
+
+    def __init__(self, runtime: Runtime, loop: asyncio.AbstractEventLoop) -> None:
+        self._runtime = runtime
+        self._inbox = Inbox(runtime)
+        self._loop = loop
+        self._wakers: dict[Reply, asyncio.Event] = {}
+
+    @contextlib.contextmanager
+    def submit(self, job: Job) -> Iterator[None]:
+        """Leaving the block cancels the request, unless it has ended."""
+        request = self._inbox.submit(job)
+        if not self._wakers:
+            self._loop.add_reader(self._inbox.fileno(), self._wake)
+        self._wakers[job.reply] = asyncio.Event()
+        try:
+            yield
+        finally:
+            self._inbox.forget(request)
+            del self._wakers[job.reply]
+            if not self._wakers:
+                self._loop.remove_reader(self._inbox.fileno())
+
+    async def wait(self, reply: Reply) -> None:
+        """Until the reply has news. A slow reader holds up nobody: its tokens gather in its reply."""
+        self._runtime.check_process()
+        await self._wakers[reply].wait()
+        self._wakers[reply].clear()
+
+    def _wake(self) -> None:
+        for reply in self._inbox.collect():
+            self._wakers[reply].set()

@@ -1,0 +1,140 @@
+"""Checks a prompt and its GenerationConfig against the model, and turns them into the runtime's request."""
+
+import math
+import secrets
+from collections.abc import Collection
+from typing import NamedTuple
+
+from turbo import _core
+from turbo._reply import Reply
+from turbo._runtime import Runtime
+from turbo.config import GenerationConfig
+from turbo.errors import RequestError
+from turbo.text.detokenizer import Detokenizer
+from turbo.text.prompt import Prompt, PromptOptions, TokenIds, token_ids
+from turbo.text.stop_strings import StopStrings
+from turbo.text.tokenizer import well_formed
+
+# LMDeploy's, for a request that samples and leaves them out.
+_TEMPERATURE = 0.8
+_TOP_K = 50
+
+_SMALLEST = 1e-9  # of temperature and top_p: as good as greedy, and well within fp32
+
+
+class PromptTooLongError(RequestError):
+    """The session has no room for the prompt and a reply."""
+
+
+class Job(NamedTuple):
+    request: _core.Request
+    reply: Reply
+
+
+def generation_job(
+    runtime: Runtime, prompt: Prompt, config: GenerationConfig, options: PromptOptions, index: int = 0
+) -> Job:
+    """`config` has been checked by itself."""
+    ids, is_chat = runtime.prompts.encode(prompt, options)
+    _check_prompt(runtime, ids, reply_tokens=1)
+    room = runtime.plan.session_len - len(ids)
+    stop_ids, stop_strings = _stops(runtime, config)
+    min_new_tokens = min(config.min_new_tokens or 0, room)
+
+    request = _core.Request()
+    request.prompt = ids
+    request.max_new_tokens = min(config.max_new_tokens or room, room)
+    request.min_new_tokens = min_new_tokens
+    request.stop_ids = sorted(stop_ids)
+    request.logit_bias = _biases(runtime, config)
+    request.logprobs = config.logprobs
+    _set_sampling(request, config, runtime.token_limit)
+
+    reply = Reply(
+        Detokenizer(runtime.tokenizer, skip_special=config.skip_special_tokens, starts_text=is_chat),
+        StopStrings(stop_strings, include=config.include_stop_str_in_output) if stop_strings else None,
+        stop_ids=stop_ids,
+        include_stop=config.include_stop_str_in_output,
+        min_new_tokens=min_new_tokens,
+        with_logprobs=config.logprobs is not None,
+        input_token_len=len(ids),
+        index=index,
+    )
+    return Job(request, reply)
+
+
+def logits_request(runtime: Runtime, prompt: TokenIds) -> _core.Request:
+    if isinstance(prompt, str):
+        raise RequestError("logits takes token ids, not text")
+    ids = token_ids(prompt)
+    _check_prompt(runtime, ids, reply_tokens=0)
+    request = _core.Request()
+    request.prompt = ids
+    request.logits = True
+    return request
+
+
+def _check_prompt(runtime: Runtime, ids: list[int], reply_tokens: int) -> None:
+    if not ids:
+        raise RequestError("the prompt is empty")
+    if len(ids) + reply_tokens > runtime.plan.session_len:
+        raise PromptTooLongError(
+            f"the prompt is too long: it has {len(ids)} tokens, and session_len allows "
+            f"{runtime.plan.session_len} for a prompt and its reply together"
+        )
+    _check_ids(runtime, "the prompt", ids)
+
+
+def _check_ids(runtime: Runtime, name: str, ids: Collection[int]) -> None:
+    for token in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= token < runtime.vocabulary:
+            raise RequestError(
+                f"{name} holds the token id {token}, out of range for a vocabulary of {runtime.vocabulary}"
+            )
+
+
+def _stops(runtime: Runtime, config: GenerationConfig) -> tuple[set[int], list[str]]:
+    ids = set(config.stop_token_ids or ())
+    _check_ids(runtime, "stop_token_ids", ids)
+    words = list(config.stop_words or ())
+    if not config.ignore_eos:
+        ids |= runtime.end_token_ids
+        words += runtime.prompts.stop_words
+
+    # A special token may be left out of the text, so it is matched by its id.
+    special = runtime.tokenizer.special_ids
+    ids |= {special[word] for word in words if word in special}
+    return {token for token in ids if token < runtime.token_limit}, [well_formed(w) for w in words if w not in special]
+
+
+def _biases(runtime: Runtime, config: GenerationConfig) -> dict[int, float]:
+    _check_ids(runtime, "logit_bias", config.logit_bias or ())
+    _check_ids(runtime, "bad_token_ids", config.bad_token_ids or ())
+    banned = set(config.bad_token_ids or ())
+    for word in config.bad_words or ():
+        tokens = runtime.tokenizer.single_tokens(word)
+        if not tokens:
+            raise RequestError(f"bad_words can ban only single tokens, and {word!r} takes several")
+        banned |= tokens
+
+    biases = (config.logit_bias or {}) | dict.fromkeys(banned, -math.inf)
+    if len(biases) > _core.MAX_TOKEN_BIASES:
+        raise RequestError(
+            f"logit_bias, bad_words and bad_token_ids name {len(biases)} tokens; the limit is {_core.MAX_TOKEN_BIASES}"
+        )
+    return {token: bias for token, bias in biases.items() if token < runtime.token_limit}
+
+
+def _set_sampling(request: _core.Request, config: GenerationConfig, token_limit: int) -> None:
+    request.repetition_penalty = config.repetition_penalty
+    request.presence_penalty = config.presence_penalty
+    request.frequency_penalty = config.frequency_penalty
+    if not config._samples:
+        request.temperature = 0
+        return
+    request.temperature = max(config.temperature or _TEMPERATURE, _SMALLEST)
+    top_k = _TOP_K if config.top_k is None else config.top_k
+    request.top_k = top_k if top_k < token_limit else 0
+    request.top_p = max(config.top_p or 1, _SMALLEST)
+    request.min_p = config.min_p or 0
+    request.seed = secrets.randbits(64) if config.random_seed is None else config.random_seed % 2**64

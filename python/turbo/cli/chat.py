@@ -1,0 +1,131 @@
+"""`turbo chat`."""
+
+import argparse
+import contextlib
+import importlib
+import logging
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from turbo.cli.flags import add_engine_arguments, engine_config
+from turbo.config import ChatTemplateConfig, GenerationConfig
+from turbo.engine import Engine
+from turbo.errors import Error, RequestError
+from turbo.text.prompt import PromptOptions
+
+logger = logging.getLogger(__name__)
+
+Messages = list[dict[str, str]]
+
+_MAX_NEW_TOKENS = 4096
+_SAMPLING = {"temperature": float, "top_k": int, "top_p": float, "min_p": float}
+_TUNING = {**_SAMPLING, "repetition_penalty": float}  # what generation_config.json may set too
+_GREETING = 'An empty line sends a message. "end" clears the history, "exit" quits, and Ctrl-C stops a reply.'
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--prompt", metavar="TEXT", help="print the answer to this, and exit")
+    parser.add_argument("--chat-template", metavar="FILE", help="a ChatTemplateConfig in JSON")
+    group = parser.add_argument_group("sampling", "What is left out comes from the model's generation_config.json.")
+    group.add_argument("--max-new-tokens", type=int, default=_MAX_NEW_TOKENS, metavar="N", help="default: %(default)s")
+    for name, kind in {**_TUNING, "random_seed": int}.items():
+        group.add_argument("--" + name.replace("_", "-"), type=kind, metavar="N" if kind is int else "X")
+    add_engine_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    template = ChatTemplateConfig.from_json(args.chat_template) if args.chat_template else ChatTemplateConfig()
+    _generation_config(args, {})  # a mistyped flag is reported before the model loads
+    with Engine._with_template(args.model, engine_config(args), template) as engine:
+        config = _generation_config(args, engine._runtime.generation_defaults)
+        if args.prompt is None:
+            _converse(engine, config)
+        else:
+            _print_reply(engine, args.prompt, config)
+
+
+def _generation_config(args: argparse.Namespace, recommended: Mapping[str, Any]) -> GenerationConfig:
+    """A conversation samples. A single prompt does so only if a flag or the model asks for it."""
+    given = {name: getattr(args, name) for name in _TUNING if getattr(args, name) is not None}
+    fields = {}
+    for name in _TUNING.keys() & recommended.keys():
+        with contextlib.suppress(RequestError):  # such as top_k=-1, which other engines take
+            fields[name] = getattr(GenerationConfig(**{name: recommended[name]}), name)
+    samples = args.prompt is None or recommended.get("do_sample") is True or any(name in given for name in _SAMPLING)
+    return GenerationConfig(
+        **fields | given, do_sample=samples, max_new_tokens=args.max_new_tokens, random_seed=args.random_seed
+    )
+
+
+def _converse(engine: Engine, config: GenerationConfig) -> None:
+    history: Messages = []
+    for text in _turns():
+        if text.strip() == "exit":
+            return
+        if text.strip() == "end":
+            history = []
+            continue
+        try:
+            if any(line.split()[:1] == ["/image"] for line in text.splitlines()):
+                raise RequestError("turbo does not support images yet")
+            messages = _fitted(engine, [*history, {"role": "user", "content": text}], config)
+            history = [*messages, {"role": "assistant", "content": _print_reply(engine, messages, config)}]
+        except RequestError as problem:
+            print(f"turbo: error: {problem}", file=sys.stderr)
+        except KeyboardInterrupt:
+            print()
+
+
+def _turns() -> Iterator[str]:
+    """What the user types, up to each empty line or the end of the input."""
+    typing = sys.stdin.isatty()
+    if typing:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("readline")  # gives input() line editing
+        print(_GREETING)
+    lines: list[str] = []
+    ended = False
+    while not ended:
+        try:
+            if typing and not lines:
+                print()
+            line = input(("... " if lines else ">>> ") if typing else "").removesuffix("\r")
+        except EOFError:
+            line, ended = "", True
+            print(end="\n" if typing else "")
+        if line:
+            lines.append(line)
+        if not line or lines in (["end"], ["exit"]):
+            text, lines = "\n".join(lines), []
+            if text.strip():
+                yield text
+
+
+def _fitted(engine: Engine, messages: Messages, config: GenerationConfig) -> Messages:
+    """Leaves out the oldest exchanges, until a reply has room."""
+    runtime = engine._runtime
+    session_len = runtime.plan.session_len
+    budget = session_len - min(config.max_new_tokens or session_len, max(session_len // 4, 1))
+    for start in range(0, len(messages), 2):
+        tokens = len(runtime.prompts.encode(messages[start:], PromptOptions()).ids)
+        if tokens <= budget:
+            break
+    if start and tokens < session_len:
+        logger.warning("the chat outgrew the context of %d tokens: its %d oldest messages go", session_len, start)
+    return messages[start:]
+
+
+def _print_reply(engine: Engine, prompt: str | Messages, config: GenerationConfig) -> str:
+    text = ""
+    with contextlib.closing(engine.stream_infer(prompt, config)) as pieces:
+        for piece in pieces:
+            print(piece.text, end="", flush=True)
+            text += piece.text
+    print(flush=True)
+    if piece.finish_reason == "error":
+        raise Error(piece.error_message)
+    if piece.finish_reason == "length":
+        limit = "--max-new-tokens" if piece.generate_token_len == config.max_new_tokens else "the end of the context"
+        logger.warning("the reply was cut off after %d tokens, by %s", piece.generate_token_len, limit)
+    return text

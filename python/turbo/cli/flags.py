@@ -1,0 +1,56 @@
+"""The model argument, and a flag for each field of EngineConfig."""
+
+import argparse
+import dataclasses
+import json
+import typing
+from collections.abc import Callable
+from typing import Any
+
+from turbo.config import EngineConfig
+
+
+def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub id, a Hugging Face folder or a converted folder")
+    parser.add_argument(
+        "--log-level",
+        type=str.upper,
+        choices=("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"),
+        default="WARNING",
+        metavar="LEVEL",
+        help="INFO shows the memory plan",
+    )
+    # LMDeploy's. There is one engine, and it never runs a checkpoint's code.
+    parser.add_argument("--backend", choices=("turbomind", "pytorch"), help=argparse.SUPPRESS)
+    parser.add_argument("--trust-remote-code", action="store_true", help=argparse.SUPPRESS)
+
+    group = parser.add_argument_group("engine", "A size that is left out is chosen to fit the device.")
+    for field in dataclasses.fields(EngineConfig):
+        flag = "--" + field.name.rstrip("_").replace("_", "-")
+        common = {"dest": field.name, "default": argparse.SUPPRESS, "help": field.metadata["help"] or argparse.SUPPRESS}
+        if field.type is bool:
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, **common)
+        else:
+            parse, metavar = _syntax(field.type)
+            group.add_argument(flag, type=parse, metavar=metavar, **common)
+
+
+def engine_config(args: argparse.Namespace) -> EngineConfig:
+    names = [field.name for field in dataclasses.fields(EngineConfig)]
+    return EngineConfig(**{name: getattr(args, name) for name in names if name in args})
+
+
+def card_list(text: str) -> list[int]:
+    return [int(card) for card in text.split(",")]
+
+
+def _syntax(annotation: Any) -> tuple[Callable[[str], Any], str]:
+    kinds = [typing.get_origin(kind) or kind for kind in typing.get_args(annotation) or (annotation,)]
+    known: dict[type, tuple[Callable[[str], Any], str]] = {
+        str: (str, "TEXT"),
+        int: (int, "N"),
+        float: (float, "X"),
+        list: (card_list, "N,..."),
+        dict: (json.loads, "JSON"),
+    }
+    return next(syntax for kind, syntax in known.items() if kind in kinds)

@@ -1,0 +1,165 @@
+"""The settings of an engine, of a request and of a chat template. The names are LMDeploy's where it has them."""
+
+import dataclasses
+import json
+import os
+from typing import Any, ClassVar
+
+from turbo import _core, files
+from turbo import _fields as check
+from turbo._fields import INT_MAX, Checked, option
+from turbo.errors import Error, RequestError
+
+_COUNT = check.integer(1, INT_MAX)
+
+
+@dataclasses.dataclass(kw_only=True, slots=True)
+class EngineConfig(Checked):
+    """How an engine runs. A size that is left as None is chosen by the memory plan."""
+
+    device: str = option("auto", check.one_of("auto", "cpu", "cuda"), "auto, cpu or cuda")
+    devices: list[int] | None = option(None, check.indices, "the card to use, among the visible ones")
+    gpu_memory: int | str | None = option(None, check.byte_count, "the most to take of the card, such as 22GiB")
+    threads: int | None = option(None, check.integer(1, 1024), "threads of the CPU back end")
+    session_len: int | None = option(None, _COUNT, "the most tokens in a prompt and its reply together")
+    max_batch_size: int | None = option(None, _COUNT, "the most requests that run at once; others wait")
+    max_prefill_token_num: int | None = option(None, _COUNT, "the most prompt tokens in one step")
+    cache_max_entry_count: float | None = option(
+        None, check.number(0, 1, "()"), "the KV cache's share of the memory that the weights leave free"
+    )
+    cache_tokens: int | None = option(None, _COUNT, "the KV cache's size in tokens, instead of a share")
+    enable_prefix_caching: bool = option(True, check.flag, "reuse the KV cache of prompts that begin alike")
+    quantize: str | None = option(None, check.one_of("int8", "int4"), "quantise weights while loading: int8 or int4")
+    model_format: str | None = option(
+        None,
+        check.one_of("hf", "awq", "gptq", "compressed-tensors"),
+        "the format that the checkpoint must have; it is detected anyway",
+    )
+    revision: str | None = option(None, check.text, "the branch, tag or commit of a hub model")
+    download_dir: str | None = option(None, check.path, "where to keep hub models")
+    async_: int = option(1, check.flag, "0 stops the host from preparing a step while the card runs the one before")
+    cuda_graphs: bool = option(True, check.flag, "replay decode steps as CUDA graphs")
+
+    # LMDeploy's, which change nothing here.
+    dtype: str = option("auto", check.one_of("auto", "float16", "bfloat16"))
+    cache_block_seq_len: int = option(64, _COUNT)
+    communicator: str = option("nccl", check.one_of("nccl", "cuda-ipc", "native"))
+    num_tokens_per_iter: int = option(0, check.integer(0))
+    max_prefill_iters: int = option(1, check.integer(1))
+    language_model_only: bool = option(False, check.flag)
+    enable_metrics: bool = option(True, check.flag)
+
+    # Refused unless they are left as they are.
+    tp: int = option(1, check.only(1, "tensor parallelism yet"))
+    pp: int = option(1, check.only(1, "pipeline parallelism yet"))
+    dp: int = option(1, check.only(1, "data parallelism"))
+    quant_policy: int = option(0, check.only(0, "a quantised KV cache yet"))
+    speculative: str | None = option(None, check.only(None, "speculative decoding yet"))
+    rope_scaling_factor: float = option(0.0, check.only(0.0, "overriding config.json's RoPE scaling"))
+    hf_overrides: dict[str, Any] | None = option(None, check.only(None, "overriding config.json"))
+
+    def __post_init__(self) -> None:
+        Checked.__post_init__(self)
+        if self.cache_tokens is not None and self.cache_max_entry_count is not None:
+            raise Error("cache_tokens and cache_max_entry_count both size the KV cache: give only one")
+        if self.devices is not None and len(self.devices) != self.tp:
+            raise Error(f"devices must name one card for each of the tp={self.tp} ranks, not {self.devices}")
+        if self.devices is not None and self.device == "cpu":
+            raise Error("devices names cards, but device is 'cpu'")
+
+
+TurbomindEngineConfig = EngineConfig
+
+
+@dataclasses.dataclass(kw_only=True, slots=True)
+class GenerationConfig(Checked):
+    """How a reply is generated.
+
+    With `do_sample` left out, it samples if `temperature` > 0, `top_k`, `top_p` or `min_p` was given, and is greedy
+    otherwise. When it samples, those left out are 0.8, 50, 1 and 0.
+    """
+
+    _error: ClassVar[type[Error]] = RequestError
+
+    max_new_tokens: int | None = option(512, check.optional(check.integer(1)))  # None fills the session
+    min_new_tokens: int | None = option(None, check.integer(0))
+
+    # The bounds of a million keep the sampler's fp32 arithmetic finite.
+    do_sample: bool | None = option(None, check.flag)
+    temperature: float | None = option(None, check.number(0, 1e6))
+    top_k: int | None = option(None, check.integer(0))  # 0 for all
+    top_p: float | None = option(None, check.number(0, 1, "(]"))
+    min_p: float | None = option(None, check.number(0, 1))
+    random_seed: int | None = option(None, check.integer(-(2**63), 2**64 - 1))
+    repetition_penalty: float = option(1.0, check.number(1e-6, 1e6))
+    presence_penalty: float = option(0.0, check.number(-1e6, 1e6))
+    frequency_penalty: float = option(0.0, check.number(-1e6, 1e6))
+    logit_bias: dict[int, float] | None = option(None, check.biases)
+    bad_words: list[str] | None = option(None, check.words)
+    bad_token_ids: list[int] | None = option(None, check.indices)
+
+    ignore_eos: bool = option(False, check.flag)
+    stop_words: list[str] | None = option(None, check.words)
+    stop_token_ids: list[int] | None = option(None, check.indices)
+    include_stop_str_in_output: bool = option(False, check.flag)
+    skip_special_tokens: bool = option(True, check.flag)
+    spaces_between_special_tokens: bool = option(True, check.flag)  # no effect: tokens are never spaced out
+    logprobs: int | None = option(None, check.integer(0, _core.MAX_LOGPROBS))
+
+    n: int = option(1, check.only(1, "several replies to one request; repeat the prompt"))
+    response_format: dict[str, Any] | None = option(None, check.only(None, "structured output yet"))
+
+    def __post_init__(self) -> None:
+        Checked.__post_init__(self)
+        if self.max_new_tokens is not None and (self.min_new_tokens or 0) > self.max_new_tokens:
+            raise RequestError(
+                f"min_new_tokens ({self.min_new_tokens}) must not exceed max_new_tokens ({self.max_new_tokens})"
+            )
+
+    @property
+    def _samples(self) -> bool:
+        if self.temperature == 0:
+            return False
+        if self.do_sample is not None:
+            return self.do_sample
+        return any(value is not None for value in (self.temperature, self.top_k, self.top_p, self.min_p))
+
+
+@dataclasses.dataclass(slots=True)
+class ChatTemplateConfig(Checked):
+    """A chat template given as the text around each role's content.
+
+    With no such text, the model's own template is used, and `meta_instruction` and `stop_words` are applied over it.
+    """
+
+    model_name: str | None = option(None, check.text)  # only a label
+    model_path: str | None = option(None, check.path)  # only a label
+    system: str | None = option(None, check.text)
+    meta_instruction: str | None = option(None, check.text)  # the system message, unless the first message is one
+    eosys: str | None = option(None, check.text)
+    user: str | None = option(None, check.text)
+    eoh: str | None = option(None, check.text)
+    assistant: str | None = option(None, check.text)
+    eoa: str | None = option(None, check.text)
+    tool: str | None = option(None, check.text)
+    eotool: str | None = option(None, check.text)
+    separator: str | None = option(None, check.text)  # follows eoa
+    capability: str | None = option(None, check.one_of("chat", "completion"))
+    stop_words: list[str] | None = option(None, check.words)
+
+    @classmethod
+    def from_json(cls, file_or_string: str | os.PathLike[str]) -> "ChatTemplateConfig":
+        """Reads a JSON file, or the JSON itself."""
+        if not (isinstance(file_or_string, str) and file_or_string.lstrip().startswith("{")):
+            return cls(**files.read_json(file_or_string, Error))
+        try:
+            return cls(**json.loads(file_or_string))
+        except json.JSONDecodeError as problem:
+            raise Error(f"the chat template is not valid JSON: {problem}") from None
+
+    def to_json(self, file_path: str | os.PathLike[str] | None = None) -> str:
+        """Returns the JSON, and writes it to `file_path` if that is given."""
+        text = json.dumps(dataclasses.asdict(self), ensure_ascii=False, indent=4)
+        if file_path is not None:
+            files.typed_path(file_path).write_text(text, encoding="utf-8")
+        return text

@@ -1,0 +1,97 @@
+"""OpenAI-style messages, checked and brought to the one form that every chat template takes."""
+
+import json
+import reprlib
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from turbo.errors import RequestError
+
+Message = dict[str, Any]  # "role" and "content" are strings
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+def normalize(messages: Sequence[Any]) -> list[Message]:
+    """Returns copies, with the leading system messages merged into one."""
+    result: list[Message] = []
+    for i, given in enumerate(messages):
+        message = _message(given, f"messages[{i}]")
+        if len(result) == 1 and result[0]["role"] == message["role"] == "system":
+            _append(result[0], message)
+        else:
+            result.append(message)
+    return result
+
+
+def as_user_text(messages: Sequence[Message], places: Collection[int]) -> list[Message]:
+    """Makes user text of the messages at `places`. It joins a user turn beside it, as roles may have to alternate."""
+    result: list[Message] = []
+    for i, given in enumerate(messages):
+        message = {"role": "user", "content": given["content"]} if i in places else dict(given)
+        if result and result[-1]["role"] == message["role"] == "user" and (i in places or i - 1 in places):
+            _append(result[-1], message)
+        else:
+            result.append(message)
+    return result
+
+
+def _append(message: Message, more: Message) -> None:
+    message["content"] = "\n\n".join(filter(None, (message["content"], more["content"])))
+
+
+def _message(given: Any, where: str) -> Message:
+    if not isinstance(given, Mapping):
+        raise RequestError(f"{where} must be a dict with a role and content, not {reprlib.repr(given)}")
+    role = given.get("role")
+    if not isinstance(role, str) or role not in _ROLES:
+        raise RequestError(f"{where}.role must be one of {', '.join(_ROLES)}, not {reprlib.repr(role)}")
+
+    # Templates ask whether a key is there, and clients send null for what is not.
+    message = {key: value for key, value in given.items() if value is not None and key != "tool_calls"}
+    message["role"] = _ROLES[role]
+    message["content"] = _content(message.get("content", "" if role == "assistant" else None), f"{where}.content")
+    if calls := given.get("tool_calls"):
+        if not isinstance(calls, list | tuple):
+            raise RequestError(f"{where}.tool_calls must be a list, not {reprlib.repr(calls)}")
+        message["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)]
+    return message
+
+
+def _content(content: Any, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise RequestError(f"{where} must be a string or a list of parts, not {reprlib.repr(content)}")
+    return "".join(_part(part, f"{where}[{i}]") for i, part in enumerate(content))
+
+
+def _part(part: Any, where: str) -> str:
+    if isinstance(part, str):
+        return part
+    if isinstance(part, Mapping):
+        kind, text = part.get("type", "text"), part.get("text")
+        if kind not in _TEXT_PARTS:
+            raise RequestError(f"{where} has the type {reprlib.repr(kind)}, and turbo supports only text so far")
+        if isinstance(text, str):
+            return text
+    raise RequestError(f"{where} must be like {{'type': 'text', 'text': '...'}}, not {reprlib.repr(part)}")
+
+
+def _tool_call(call: Any, where: str) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise RequestError(f"{where} must name a function, as in {{'function': {{'name': ..., 'arguments': ...}}}}")
+    function = {**function, "arguments": _arguments(function.get("arguments"))}
+    return {**call, "function": function} if "function" in call else {"type": "function", "function": function}
+
+
+def _arguments(arguments: Any) -> Any:
+    """OpenAI's clients send a JSON string where templates want an object. Other text is left to the template."""
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments.strip() or "{}")
+        except (ValueError, RecursionError):
+            return arguments
+    return {} if arguments is None else arguments

@@ -1,0 +1,60 @@
+"""A checkpoint's tokenizer: its vocabulary, and what the files beside it say of its special tokens."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from turbo import files
+from turbo.text.vocabulary import open_vocabulary
+
+
+def well_formed(text: str) -> str:
+    """Joins surrogate pairs and turns lone surrogates into U+FFFD. Cut JSON and undecodable terminals yield them."""
+    return text if text.isascii() else text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def read_settings(file: Path) -> dict[str, Any]:
+    return files.read_json(file) if file.is_file() else {}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        self.settings = read_settings(folder / "tokenizer_config.json")
+        self._vocabulary = open_vocabulary(folder, self.settings)
+        self.token_limit = self._vocabulary.limit
+        self.adds_space = self._vocabulary.adds_space
+        self.spell: Callable[[int], bytes] = functools.cache(self._spell)
+
+        # "eos_token": "</s>" and the like.
+        self.named_tokens: dict[str, str] = {}
+        for source in (read_settings(folder / "special_tokens_map.json"), self.settings):
+            for name, value in source.items():
+                text = value.get("content") if isinstance(value, dict) else value
+                if name.endswith("_token") and isinstance(text, str):
+                    self.named_tokens[name] = well_formed(text)
+
+        self.special_ids = {token.text: i for i, token in self._vocabulary.added.items() if token.special}
+        for text in self.named_tokens.values():
+            if (token := self._vocabulary.find(text)) is not None:
+                self.special_ids[text] = token
+        self.special = frozenset(self.special_ids.values())
+        self.eos_id = self.special_ids.get(self.named_tokens.get("eos_token", ""))
+
+    def encode(self, text: str, *, add_bos: bool) -> list[int]:
+        """With `add_bos`, a model that expects a BOS gets one, unless the text brings its own."""
+        bos = self.named_tokens.get("bos_token")
+        return self._vocabulary.encode(well_formed(text), add_bos and not (bos and text.startswith(bos)))
+
+    def single_tokens(self, word: str) -> set[int]:
+        """The tokens that spell the whole word, with or without a space before it."""
+        word = well_formed(word)
+        spellings = (word.encode(), b" " + word.encode())
+        candidates = [self._vocabulary.find(word), *self.encode(word, add_bos=False)]
+        candidates += self.encode(" " + word, add_bos=False)
+        return {token for token in candidates if token is not None and self.spell(token) in spellings}
+
+    def _spell(self, token: int) -> bytes:
+        """The bytes that a token stands for, which need not be whole characters."""
+        added = self._vocabulary.added.get(token)
+        return added.text.encode() if added else self._vocabulary.spell(token)
