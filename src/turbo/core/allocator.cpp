@@ -11,6 +11,7 @@
 namespace turbo {
 namespace {
 
+constexpr int64_t kMaxElements = int64_t{1} << 60;  // so that a size in bytes cannot overflow
 constexpr int64_t kGuardBytes = 256;
 constexpr uint8_t kGuardByte = 0xfe;  // two make an fp16 NaN, so reading a guard shows too
 
@@ -71,6 +72,10 @@ struct Allocator::State {
     return block;
   }
 
+  void report_fault() {
+    if (!fault.empty()) fail(std::exchange(fault, {}));
+  }
+
   void verify_guard(const Block& block, int64_t offset, int64_t bytes, Stream& stream) {
     std::vector<uint8_t> seen(bytes);
     device.copy(seen.data(), block.data + offset, bytes, stream.handle());
@@ -122,6 +127,8 @@ Buffer Allocator::allocate(std::string name, DType dtype, int64_t rows, int64_t 
   State& state = *state_;
   require(&stream.device() == &state.device, "buffer '", name, "': stream '", stream.name(), "' is on another device");
   require(rows >= 0 && columns >= 0, "buffer '", name, "' cannot have the shape [", rows, ", ", columns, "]");
+  require<OutOfMemoryError>(rows == 0 || columns <= kMaxElements / rows, "buffer '", name, "': [", rows, ", ", columns,
+                            "] is more than any device holds");
   const int64_t bytes = rows * columns * size_of(dtype), guard = state.guard();
   char* data = state.take(name, bytes, stream, memory) + guard;
   Block& block = state.live[++state.last_serial] = {std::move(name), memory, &stream, data, bytes, false, {}, {}};
@@ -169,7 +176,7 @@ void Allocator::free(BufferId buffer) noexcept {
 void Allocator::use(const char* op, const std::vector<Use>& uses, Stream& stream) {
   State& state = *state_;
   if (!checking()) return;
-  require(state.fault.empty(), std::exchange(state.fault, {}));
+  state.report_fault();
   require(&stream.device() == &state.device, op, ": stream '", stream.name(), "' is on another device");
   const Moment now = stream.tick();
   for (const Use& use : uses) {
@@ -200,7 +207,7 @@ void Allocator::use_on_host(const char* op, const Use& use) {
 
 void Allocator::verify_guards(Stream& stream) {
   State& state = *state_;
-  require(state.fault.empty(), std::exchange(state.fault, {}));
+  state.report_fault();
   if (state.guard() == 0) return;
   for (const auto& [serial, block] : state.live) {
     if (!block.written) continue;
