@@ -103,7 +103,8 @@ def read_rope(config: Fields, head_dim: int, default_theta: float | None) -> tup
         key = "original_max_position_embeddings"
         rope = replace(rope, trained_context=config.integer(key, scaling.integer(key, positions)))
     if kind == "yarn":
-        rope = _read_yarn(scaling, replace(rope, factor=scaling.number("factor", positions / rope.trained_context)))
+        implied = positions / rope.trained_context if positions != rope.trained_context else None
+        rope = _read_yarn(scaling, replace(rope, factor=scaling.number("factor", implied)))
     elif kind != "default":
         rope = replace(rope, factor=scaling.number("factor"))
     if kind == "llama3":

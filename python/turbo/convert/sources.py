@@ -13,6 +13,7 @@ from turbo.files import typed_path
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _HUB_TIMEOUT = 10  # seconds before the cache is tried instead
+_LISTING = "the list of files"
 
 _log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class HubSource(Source):
         self._repository, self._cache = repository, cache
         self._unreachable: ModelError | None = None
         try:
-            with self._explaining("the list of files"):
+            with self._explaining(_LISTING):
                 info = hub.model_info(repository, revision=revision, timeout=_HUB_TIMEOUT)
                 names = [sibling.rfilename for sibling in info.siblings or []]
                 names = names or hub.list_repo_files(repository, revision=revision)
@@ -75,7 +76,7 @@ class HubSource(Source):
 
     def missing(self, what: str) -> ModelError:
         if self._unreachable:
-            return ModelError(f"the cached copy of {self._repository} has no {what}, and {self._unreachable}")
+            return ModelError(f"the cached copy of {self._repository} has no {what}: {self._unreachable}")
         return ModelError(f"{self._repository} has no {what}")
 
     def _download(self, name: str, revision: str | None) -> Path:
@@ -113,9 +114,11 @@ class HubSource(Source):
             )
         if code in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.EFBIG):
             return f"cannot write {what} of {repository} to {cache}: {detail}"
+        if what == _LISTING:
+            return f"{repository} is not a folder, and the hub at {constants.ENDPOINT} cannot be reached ({detail})"
         return (
             f"the download of {what} of {repository} from {constants.ENDPOINT} failed ({detail}); "
-            "check the name and the connection, and run again to resume"
+            "check the connection, and run again to resume"
         )
 
 

@@ -137,16 +137,13 @@ def _read_safetensors(file: _File) -> dict[str, Tensor]:
 
 
 def _read_pickle(file: _File) -> dict[str, Tensor]:
-    """torch says where each tensor lies. Only its oldest format, and views that are not contiguous, need it to load."""
-    zipped = zipfile.is_zipfile(file.path)
-    located = _torch_load(file.path, map_location="meta") if zipped else {}
-    offsets = {name: getattr(value.untyped_storage(), "_checkpoint_offset", None) for name, value in located.items()}
-    if zipped and all(offsets[name] is not None and value.is_contiguous() for name, value in located.items()):
+    """torch says where each tensor lies. It loads them itself only if they cannot simply be copied from there."""
+    plain = _is_plain_archive(file.path)
+    located = _torch_load(file.path, map_location="meta") if plain else {}
+    offsets = {name: _offset(value) for name, value in located.items()}
+    if plain and None not in offsets.values():
         return {
-            name: file.tensor(
-                name, _dtype(value), tuple(value.shape), value.storage_offset() * value.itemsize + offsets[name]
-            )
-            for name, value in located.items()
+            name: file.tensor(name, _dtype(value), tuple(value.shape), offsets[name]) for name, value in located.items()
         }
 
     def read(name: str, value: Any) -> Array:
@@ -156,10 +153,25 @@ def _read_pickle(file: _File) -> dict[str, Tensor]:
         file.check_finite(name, array)
         return array.reshape(value.shape)
 
-    loaded = _torch_load(file.path, map_location="cpu", mmap=zipped)
+    loaded = _torch_load(file.path, map_location="cpu", mmap=plain)
     return {
         name: Tensor(_dtype(value), tuple(value.shape), partial(read, name, value)) for name, value in loaded.items()
     }
+
+
+def _is_plain_archive(path: Path) -> bool:
+    """Whether it is a zip file as torch.save has written them since 1.6, with nothing compressed."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
+    except zipfile.BadZipFile:
+        return False
+
+
+def _offset(value: Any) -> Any:
+    """Where a tensor's bytes start in its file. None if they are scattered, or if this torch does not say."""
+    start = getattr(value.untyped_storage(), "_checkpoint_offset", None)
+    return start + value.storage_offset() * value.itemsize if start is not None and value.is_contiguous() else None
 
 
 def _dtype(value: Any) -> str:

@@ -46,6 +46,10 @@ def describe_decoder(
     if heads % kv_heads:
         raise config.error("num_key_value_heads", f"is {kv_heads}, which does not divide the {heads} attention heads")
     head_dim = config.integer("head_dim", default_head_dim or hidden // heads)
+    width = config.integer("intermediate_size")
+    for key, columns in (("hidden_size", hidden), ("intermediate_size", width), ("head_dim", head_dim)):
+        if columns % 8 or not columns:
+            raise config.error(key, f"is {columns}, but must be a multiple of 8")
     rope, context = read_rope(config, head_dim, default_theta)
 
     named = config.text("dtype", config.text("torch_dtype", ""))
@@ -53,7 +57,7 @@ def describe_decoder(
     q, k, v, o, gate, up, down = (
         Projection(dtype, bias=part in biases) for part in ("q", "k", "v", "o", "gate", "up", "down")
     )
-    feed_forward = FeedForward(config.integer("intermediate_size"), gate, up, down)
+    feed_forward = FeedForward(width, gate, up, down)
     return ModelSpec(
         vocabulary=config.integer("vocab_size"),
         hidden=hidden,
