@@ -306,7 +306,7 @@ __device__ void report_best(const Row& row, LogSoftmax logprob, TokenLogprob* be
 }
 
 // A block for each row.
-__global__ void __launch_bounds__(kRowThreads) sample_rows(Tables tables) {
+__global__ void __launch_bounds__(kRowThreads, 1) sample_rows(Tables tables) {
   if (tables.rows[blockIdx.x].sequence == kPadding) return;
   const Row row(tables, blockIdx.x);
   const float largest = merge_groups(row, kBanned, Larger(), [](const Summary& group) { return group.largest_logit; });
