@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "turbo/backends/cpu/backend.h"
+#include "turbo/backends/cpu/machine.h"
 #include "turbo/backends/cuda_entry.h"
 #include "turbo/core/error.h"
 #include "turbo/ops/reference/backend.h"
@@ -42,5 +43,7 @@ std::unique_ptr<Backend> open_backend(const BackendOptions& options) {
 }
 
 int default_cpu_threads() { return default_threads(); }
+
+int64_t free_host_bytes() { return cpu::available_memory(); }
 
 }  // namespace turbo

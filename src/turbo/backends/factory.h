@@ -23,5 +23,7 @@ std::unique_ptr<Backend> open_backend(const BackendOptions& options);
 
 // The cores that this process may use.
 int default_cpu_threads();
+// The host memory that this process could still take, within its container's limit.
+int64_t free_host_bytes();
 
 }  // namespace turbo
