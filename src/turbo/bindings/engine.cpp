@@ -1,6 +1,7 @@
 // The calls that serve requests keep the GIL: they are brief, and the forward loop never wants it.
 #include "turbo/engine/engine.h"
 
+#include "turbo/backends/factory.h"
 #include "turbo/bindings/bindings.h"
 #include "turbo/engine/rank.h"
 
@@ -39,7 +40,7 @@ std::unique_ptr<Engine> load_engine(const ModelSpec& spec, const Plan& plan, py:
   CallbackSource source(read);
   const WithoutGil released;
   return std::make_unique<Engine>(load_rank(std::move(backend), spec, plan, source), plan,
-                                  Vocabulary{spec.vocabulary, spec.token_limit}, checks);
+                                  Vocabulary{spec.vocabulary, spec.token_limit}, checks, free_host_bytes);
 }
 
 // Element by element, so that the message shows the one at fault.

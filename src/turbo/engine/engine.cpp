@@ -178,9 +178,11 @@ class Engine::Loop {
   std::thread thread_;
 };
 
-Engine::Engine(std::unique_ptr<Executor> executor, const Plan& plan, const Vocabulary& vocabulary, Checks checks)
+Engine::Engine(std::unique_ptr<Executor> executor, const Plan& plan, const Vocabulary& vocabulary, Checks checks,
+               std::function<int64_t()> free_host_bytes)
     : vocabulary_(vocabulary),
       session_len_(plan.session_len),
+      free_host_bytes_(std::move(free_host_bytes)),
       loop_(std::make_unique<Loop>(std::move(executor), plan, vocabulary, checks)) {}
 
 Engine::~Engine() {
@@ -191,7 +193,15 @@ Engine::~Engine() {
 RequestId Engine::submit(const Request& request, std::shared_ptr<Outbox> outbox) {
   home_.refuse_fork();
   require(outbox != nullptr, "a request needs an outbox");
-  return loop_->submit(make_job(request, vocabulary_, session_len_), std::move(outbox));
+  Job job = make_job(request, vocabulary_, session_len_);
+  if (job.logits.values && free_host_bytes_) {
+    // The system grants more than it has, and would kill the process as the logits arrive.
+    const int64_t free = free_host_bytes_();
+    require<OutOfMemoryError>(job.logits.bytes() <= free, "the logits of ", job.logits.tokens, " tokens need ",
+                              format_bytes(job.logits.bytes()), " of host memory, and ", format_bytes(free),
+                              " is free");
+  }
+  return loop_->submit(std::move(job), std::move(outbox));
 }
 
 void Engine::cancel(RequestId id) {

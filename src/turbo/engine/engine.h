@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "turbo/core/allocator.h"
@@ -18,7 +19,9 @@ namespace turbo {
 class Engine {
  public:
   // With checks on, every page is accounted for whenever the engine falls idle.
-  Engine(std::unique_ptr<Executor> executor, const Plan& plan, const Vocabulary& vocabulary, Checks checks);
+  // If `free_host_bytes` is given, a request for more logits than that is refused.
+  Engine(std::unique_ptr<Executor> executor, const Plan& plan, const Vocabulary& vocabulary, Checks checks,
+         std::function<int64_t()> free_host_bytes = nullptr);
   ~Engine();
 
   // The request's updates go to `outbox`, and exactly one of them has a finish reason.
@@ -37,6 +40,7 @@ class Engine {
   HomeProcess home_;
   Vocabulary vocabulary_;
   int session_len_;
+  std::function<int64_t()> free_host_bytes_;
   std::unique_ptr<Loop> loop_;
 };
 

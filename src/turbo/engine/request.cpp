@@ -86,11 +86,13 @@ std::vector<TokenBias> token_biases(const Request& request, const Job& job, cons
 
 // Mapped, so that it takes no memory while its request waits, and goes back to the system afterwards.
 Logits allocate_logits(int64_t tokens, int64_t vocabulary) {
-  const size_t bytes = static_cast<size_t>(tokens * vocabulary) * sizeof(float);
+  Logits logits{nullptr, tokens, vocabulary};
+  const int64_t bytes = logits.bytes();
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  require<OutOfMemoryError>(data != MAP_FAILED, "the logits of ", tokens, " tokens need ",
-                            format_bytes(static_cast<int64_t>(bytes)), " of host memory, which the system refused");
-  return {{static_cast<float*>(data), [bytes](float* values) { munmap(values, bytes); }}, tokens, vocabulary};
+  require<OutOfMemoryError>(data != MAP_FAILED, "the logits of ", tokens, " tokens need ", format_bytes(bytes),
+                            " of host memory, which the system refused");
+  logits.values.reset(static_cast<float*>(data), [bytes](float* values) { munmap(values, bytes); });
+  return logits;
 }
 
 }  // namespace

@@ -43,6 +43,8 @@ struct Logits {
   std::shared_ptr<float> values;  // [tokens, vocabulary] in host memory, or null
   int64_t tokens = 0;
   int64_t vocabulary = 0;
+
+  int64_t bytes() const { return tokens * vocabulary * int64_t{sizeof(float)}; }
 };
 
 // A request that has passed the door.

@@ -113,6 +113,18 @@ TEST(Engine, GoesOnServingAfterABadRequest) {
   EXPECT_EQ(client.await(engine->submit(plain_request(120, 100), client.outbox)).tokens.size(), 8u);
 }
 
+TEST(Engine, RefusesLogitsThatTheHostHasNoRoomFor) {
+  const Plan plan = plain_plan(2, kPageTokens);
+  Engine engine(std::make_unique<FakeDevice>(plan, kPageTokens), plan, kFakeVocabulary, Checks::on,
+                [] { return 10 * kFakeVocabulary.size * sizeof(float); });
+  Client client;
+  Request request = plain_request(11, 0);
+  request.logits = true;
+  EXPECT_THROW(engine.submit(request, client.outbox), OutOfMemoryError);
+  request.prompt.pop_back();
+  EXPECT_EQ(client.await(engine.submit(request, client.outbox)).logits, solo_answer(request, plan.session_len).logits);
+}
+
 TEST(Engine, AFaultAtAnyCallFailsEveryRequestWithItsMessage) {
   for (int fatal_call = 0; fatal_call < 6; ++fatal_call) {
     Plan plan = roomy_plan();
