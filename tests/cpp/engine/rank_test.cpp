@@ -334,7 +334,9 @@ TEST_P(RankTest, ThePlanIsExactlyWhatIsAllocatedEvenUnderTheWorstStep) {
   options.format = {DType::f16, 4, 32, true};
   options.column_orders = true;
   TinyModel model(tiny_spec(options));
-  const auto rank = load(model, open_unchecked(GetParam()));
+  auto backend = open_unchecked(GetParam());
+  const int64_t opening = backend->allocator().bytes_held();  // already gone when a plan asks what is free
+  const auto rank = load(model, std::move(backend));
 
   SamplingParams sampling;
   sampling.row.logprobs = kMaxLogprobs;
@@ -345,8 +347,8 @@ TEST_P(RankTest, ThePlanIsExactlyWhatIsAllocatedEvenUnderTheWorstStep) {
   for (const SequenceResult& result : run(*rank, fullest)) EXPECT_GE(result.tokens.at(0).token, 0);
 
   const int64_t planned = plan.weights_bytes + plan.workspace_bytes + plan.cache_bytes;
-  EXPECT_EQ(allocator->bytes_in_use(), planned);
-  EXPECT_EQ(allocator->bytes_held(), planned);
+  EXPECT_EQ(allocator->bytes_in_use() - opening, planned);
+  EXPECT_EQ(allocator->bytes_held() - opening, planned);
   EXPECT_EQ(allocator->bytes_in_use(Memory::pinned), plan.staging_bytes);
   EXPECT_EQ(allocator->bytes_held(Memory::pinned), plan.staging_bytes);
   EXPECT_THROW(allocator->reserve(1), OutOfMemoryError);
