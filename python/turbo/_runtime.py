@@ -9,7 +9,6 @@ from turbo import _core
 from turbo._device import Device, open_device
 from turbo._fields import byte_count
 from turbo.config import ChatTemplateConfig, EngineConfig
-from turbo.convert.model import open_model
 from turbo.errors import Error, ModelError, OutOfMemoryError
 from turbo.text.prompt import PromptEncoder
 from turbo.text.tokenizer import Tokenizer
@@ -33,6 +32,8 @@ class Runtime:
         self._finalizer = weakref.finalize(self, self._engine.close)
 
     def _load(self, name: str | os.PathLike[str], config: EngineConfig, template: ChatTemplateConfig) -> None:
+        from turbo.convert.model import open_model  # its imports would double the time of `import turbo`
+
         assert self._device
         settings, description = _settings(config, self._device.threads), self._device.description
         self.backend_name = self._device.backend.name

@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import json
 import typing
-from collections.abc import Callable
 from typing import Any
 
 from turbo.config import EngineConfig
@@ -27,12 +26,8 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("engine", "A size that is left out is chosen to fit the device.")
     for field in dataclasses.fields(EngineConfig):
         flag = "--" + field.name.rstrip("_").replace("_", "-")
-        common = {"dest": field.name, "default": argparse.SUPPRESS, "help": field.metadata["help"] or argparse.SUPPRESS}
-        if field.type is bool:
-            group.add_argument(flag, action=argparse.BooleanOptionalAction, **common)
-        else:
-            parse, metavar = _syntax(field.type)
-            group.add_argument(flag, type=parse, metavar=metavar, **common)
+        summary = field.metadata["help"] or argparse.SUPPRESS
+        group.add_argument(flag, dest=field.name, default=argparse.SUPPRESS, help=summary, **_syntax(field.type))
 
 
 def engine_config(args: argparse.Namespace) -> EngineConfig:
@@ -44,13 +39,15 @@ def card_list(text: str) -> list[int]:
     return [int(card) for card in text.split(",")]
 
 
-def _syntax(annotation: Any) -> tuple[Callable[[str], Any], str]:
+def _syntax(annotation: Any) -> dict[str, Any]:
+    """How argparse reads a field of this type. Of a union, the first listed here counts."""
     kinds = [typing.get_origin(kind) or kind for kind in typing.get_args(annotation) or (annotation,)]
-    known: dict[type, tuple[Callable[[str], Any], str]] = {
-        str: (str, "TEXT"),
-        int: (int, "N"),
-        float: (float, "X"),
-        list: (card_list, "N,..."),
-        dict: (json.loads, "JSON"),
+    known: dict[type, dict[str, Any]] = {
+        bool: {"action": argparse.BooleanOptionalAction},
+        str: {"metavar": "TEXT"},
+        int: {"type": int, "metavar": "N"},
+        float: {"type": float, "metavar": "X"},
+        list: {"type": card_list, "metavar": "N,..."},
+        dict: {"type": json.loads, "metavar": "JSON"},
     }
     return next(syntax for kind, syntax in known.items() if kind in kinds)

@@ -13,6 +13,9 @@ from turbo.errors import ModelError
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _LONG_TEXT = 10_000  # characters
 
+# The protobuf message {normalizer_spec: {add_dummy_prefix: false}}. Appended to a model, it overrides that field.
+_NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
+
 
 class AddedToken(NamedTuple):
     text: str
@@ -128,8 +131,7 @@ class _SentencePiece:
             raise ModelError(f"{file} is empty")
         self._model = self._after_added = SentencePieceProcessor(model_proto=proto)
         if settings.get("legacy") is False:
-            self._after_added = SentencePieceProcessor(model_proto=proto)
-            self._after_added.override_normalizer_spec(add_dummy_prefix=False)
+            self._after_added = SentencePieceProcessor(model_proto=proto + _NO_DUMMY_PREFIX)
 
         size = self._model.get_piece_size()
         marks = [i for i in range(size) if self._model.is_control(i) or self._model.is_unknown(i)]

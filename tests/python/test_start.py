@@ -1,0 +1,104 @@
+"""Choosing a device and planning memory."""
+
+import logging
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from support.checkpoints import edit_json, write_checkpoint
+from support.engines import answer, python, run, wait_until
+
+import turbo
+from turbo import DeviceError, Engine, EngineConfig, ModelError, OutOfMemoryError, _core
+
+V100 = SimpleNamespace(ordinal=0, name="Tesla V100", drives_display=False)
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    """Sets what the driver reports."""
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    def report(*cards, problem="", unusable=False):
+        monkeypatch.setattr(
+            _core, "find_cards", lambda: SimpleNamespace(cards=cards, problem=problem, unusable=unusable)
+        )
+
+    return report
+
+
+def test_importing_turbo_is_light():
+    result = run(python("import sys, turbo; print({'torch', 'transformers', 'huggingface_hub'} & set(sys.modules))"))
+    assert result.stdout == "set()\n"
+
+
+def test_auto_takes_the_cpu_where_there_is_no_card(tiny, cards):
+    cards(problem="There is no NVIDIA driver.")
+    assert Engine(tiny).stats().backend.startswith("cpu")
+    for fields in ({"device": "cuda"}, {"devices": [0]}):
+        with pytest.raises(DeviceError, match="no NVIDIA driver"):
+            Engine(tiny, **fields)
+
+
+def test_auto_never_falls_back_from_a_card_that_cannot_be_used(tiny, cards, monkeypatch):
+    cards(problem="The driver is too old.", unusable=True)
+    with pytest.raises(DeviceError, match=r"(?s)too old.*--device cpu"):
+        Engine(tiny)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert Engine(tiny).stats().backend.startswith("cpu")
+
+
+def test_auto_never_falls_back_in_a_build_without_cuda(tiny, cards, monkeypatch, tmp_path):
+    cards(V100)
+    monkeypatch.setattr(_core, "__file__", str(tmp_path / Path(_core.__file__).name))
+    with pytest.raises(DeviceError, match="--device cpu"):
+        Engine(tiny)
+
+
+def test_a_card_that_is_not_there_is_refused_with_those_that_are(tiny, cards):
+    cards(V100)
+    with pytest.raises(DeviceError, match=r"card 2.*0 \(Tesla V100\)"):
+        Engine(tiny, devices=[2])
+
+
+def test_a_model_too_large_is_refused_before_its_weights_are_read(tmp_path, device):
+    folder = write_checkpoint(tmp_path).folder
+    edit_json(folder / "config.json", hidden_size=16384, intermediate_size=65536, num_hidden_layers=1000)
+    (folder / "model.safetensors").write_bytes(b"")
+    with pytest.raises(OutOfMemoryError, match=r"(?is)does not fit.*weights"):
+        Engine(folder, device=device)
+
+
+def test_a_failed_start_leaves_no_thread_behind(tmp_path):
+    folder = write_checkpoint(tmp_path).folder
+    (folder / "model.safetensors").write_bytes(b"")
+    threads = set(Path("/proc/self/task").iterdir())
+    with pytest.raises(ModelError, match=r"model\.safetensors") as kept:
+        Engine(folder, device="cpu", threads=4)
+    wait_until(lambda: set(Path("/proc/self/task").iterdir()) <= threads)
+    assert kept.tb is not None
+
+
+def test_a_given_setting_that_is_capped_is_a_warning(tiny, caplog):
+    with caplog.at_level(logging.INFO, "turbo"):
+        Engine(tiny, device="cpu", cache_tokens=128).close()
+        assert [record.levelname for record in caplog.records if "1024" in record.message] == ["INFO"]
+        caplog.clear()
+        Engine(tiny, device="cpu", cache_tokens=128, session_len=1000).close()
+        assert [record.levelname for record in caplog.records if "1000" in record.message] == ["WARNING"]
+
+
+def test_lmdeploys_fields_are_accepted_where_they_change_nothing(tiny):
+    config = turbo.TurbomindEngineConfig(
+        dtype="bfloat16", model_format="hf", cache_block_seq_len=128, tp=1, quant_policy=0
+    )
+    assert answer(Engine(tiny, config, device="cpu"), "Hi") == answer(Engine(f"{tiny}/", device="cpu"), "Hi")
+    with pytest.raises(ModelError, match=r"model_format is 'awq'.*'hf'"):
+        Engine(tiny, config, device="cpu", model_format="awq")
+
+
+def test_a_config_changed_after_it_was_made_is_checked_again(tiny):
+    config = EngineConfig()
+    config.session_len = "long"
+    with pytest.raises(turbo.Error, match="session_len"):
+        Engine(tiny, config)

@@ -1,0 +1,98 @@
+import json
+
+import pytest
+from support.vocabularies import CORPUS, write_byte_fallback, write_byte_level, write_sentencepiece, write_settings
+
+from turbo import ModelError
+from turbo.text.tokenizer import Tokenizer
+
+LAYOUTS = [write_byte_level, write_byte_fallback, write_sentencepiece]
+
+
+@pytest.mark.parametrize("write", LAYOUTS)
+def test_plain_text_gets_exactly_one_bos(tmp_path, write):
+    write(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    bos = tokenizer.special_ids["<s>"]
+    for text in ("the sky", "<s>the sky"):
+        ids = tokenizer.encode(text, add_bos=True)
+        assert (ids[0], ids.count(bos)) == (bos, 1)
+    assert bos not in tokenizer.encode("the sky", add_bos=False)
+
+
+@pytest.mark.parametrize("write", LAYOUTS)
+def test_surrogates_are_paired_or_replaced(tmp_path, write):
+    write(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.encode("a\ud83d b\ud83d\ude00", add_bos=False) == tokenizer.encode("a\ufffd b😀", add_bos=False)
+
+
+def test_truncation_and_padding_saved_in_the_file_are_ignored(tmp_path):
+    saved = write_byte_level(tmp_path)
+    texts = ["hi", CORPUS[0], CORPUS[1] * 300]
+    expected = [saved.encode(text).ids for text in texts]
+    saved.enable_truncation(8)
+    saved.enable_padding(length=8)
+    saved.save(str(tmp_path / "tokenizer.json"))
+    assert [Tokenizer(tmp_path).encode(text, add_bos=True) for text in texts] == expected
+
+
+def test_token_limit_follows_the_highest_id_across_gaps(tmp_path):
+    write_byte_fallback(tmp_path)
+    saved = json.loads((tmp_path / "tokenizer.json").read_text())
+    saved["model"]["vocab"]["far"] = 900
+    (tmp_path / "tokenizer.json").write_text(json.dumps(saved))
+    tokenizer = Tokenizer(tmp_path)
+    assert (tokenizer.token_limit, tokenizer.spell(900), tokenizer.spell(899)) == (901, b"far", b"")
+
+
+def test_tokens_listed_only_in_the_settings_are_added(tmp_path):
+    size = write_byte_level(tmp_path).get_vocab_size()
+    listed = {size: {"content": "<|end|>", "special": True}}
+    write_settings(tmp_path, added_tokens_decoder=listed, eos_token={"content": "<|end|>"})
+    tokenizer = Tokenizer(tmp_path)
+    assert (tokenizer.encode("<|end|>", add_bos=False), tokenizer.eos_id) == ([size], size)
+
+
+def test_internlm2s_sentencepiece_loads_without_its_remote_code(tmp_path):
+    model = write_sentencepiece(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    ids = tokenizer.encode("<|im_start|>user\n你好 😀<img><|im_end|>\n", add_bos=True)
+    assert ids == [1, 3, *model.encode("user\n你好 😀"), 350, 4, *model.encode("\n")]
+    assert (tokenizer.token_limit, tokenizer.eos_id, tokenizer.spell(4)) == (351, 2, b"<|im_end|>")
+
+
+@pytest.mark.parametrize(("legacy", "spelt"), [(True, b" the</s> the"), (False, b" the</s>the")])
+def test_a_dummy_prefix_follows_added_tokens_only_in_legacy_mode(tmp_path, legacy, spelt):
+    write_sentencepiece(tmp_path, dummy_prefix=True, legacy=legacy)
+    tokenizer = Tokenizer(tmp_path)
+    assert b"".join(map(tokenizer.spell, tokenizer.encode("the</s>the", add_bos=False))) == spelt
+
+
+def test_vocab_and_merges_are_read_through_transformers(tmp_path):
+    pytest.importorskip("transformers")
+    saved = write_byte_level(tmp_path)
+    saved.model.save(str(tmp_path))
+    (tmp_path / "tokenizer.json").unlink()
+    write_settings(tmp_path, tokenizer_class="GPT2Tokenizer")
+    assert Tokenizer(tmp_path).encode(CORPUS[1], add_bos=False) == saved.encode(CORPUS[1], add_special_tokens=False).ids
+
+
+def test_files_saved_on_windows_load(tmp_path):
+    saved = write_byte_level(tmp_path)
+    for file in tmp_path.iterdir():
+        file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
+    assert Tokenizer(tmp_path).encode(CORPUS[3], add_bos=True) == saved.encode(CORPUS[3]).ids
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer.model"])
+@pytest.mark.parametrize("content", ["", '{"version": "1.0", "trunc', "version https://git-lfs.github.com/spec/v1\n"])
+def test_a_damaged_tokenizer_is_named(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(ModelError, match=name + (".*LFS" if "lfs" in content else "")):
+        Tokenizer(tmp_path)
+
+
+def test_a_missing_tokenizer_is_named(tmp_path):
+    with pytest.raises(ModelError, match="no tokenizer"):
+        Tokenizer(tmp_path)
