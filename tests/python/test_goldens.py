@@ -1,0 +1,37 @@
+"""Greedy answers and their logprobs, against those that transformers gave in float32. No torch is needed here."""
+
+import json
+
+import numpy as np
+import pytest
+
+import turbo
+
+# (largest, mean) change in a top-five logprob: about three times the largest that transformers itself shows when its
+# activations are rounded as each back end may round them.
+FLOAT16 = (0.05, 0.05)
+BFLOAT16 = (0.3, 0.08)
+INT8 = (0.4, 0.08)
+ON_THE_CPU = {"qwen3": BFLOAT16, "qwen3-awq": INT8, "qwen3-gptq": INT8, "qwen3-ct": INT8}
+
+
+@pytest.mark.parametrize("name", ON_THE_CPU)
+def test_greedy_answers_match_the_goldens(shared, device, name):
+    folder = shared / "checkpoints" / name
+    cases = json.loads((folder / "golden.json").read_text())["cases"]
+    largest, mean = ON_THE_CPU[name] if device == "cpu" else FLOAT16
+    prompts = [case["prompt_ids"] for case in cases]
+    with turbo.Engine(folder, device=device, session_len=512, max_batch_size=8, cache_tokens=2048) as engine:
+        responses = engine.infer(prompts, max_new_tokens=24, do_sample=False, logprobs=20)
+
+    errors = []
+    for case, response in zip(cases, responses, strict=True):
+        assert response.finish_reason == "length", response.error_message
+        for token, logprobs, best in zip(response.token_ids, response.logprobs, case["top_logprobs"], strict=True):
+            errors += [abs(logprobs[id_] - logprob) for id_, logprob in best]
+            if token != best[0][0]:  # rounding may swap two that are close, and from there the texts differ
+                assert best[0][1] - dict(best)[token] < largest
+                break
+    assert len(errors) >= 0.75 * 5 * 24 * len(cases)
+    assert max(errors) < largest
+    assert np.mean(errors) < mean
