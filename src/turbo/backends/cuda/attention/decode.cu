@@ -49,7 +49,8 @@ struct Merged {
   float4 item = {};
 };
 
-// Merges the first `count` parts in their order, so the result does not depend on who finished when.
+// Merges the first `count` parts in their order, so the result does not depend on who finished when. Plain loads
+// serve for global memory too: no block reads a split before the fence in arrives_last.
 template <int kDim>
 __device__ Merged merge(const Partials<kDim>& partials, int count, unsigned item) {
   constexpr int kLoadsInFlight = 8, kRowItems = Partials<kDim>::kRowItems;
@@ -207,23 +208,69 @@ __device__ void store(const RowTile<kDim>& tile, const Partials<kDim>& partial) 
   }
 }
 
+// Where a block's result belongs.
+struct Target {
+  int64_t first_row;  // among the batch's [tokens][heads]
+  int rows;
+  int split, splits;
+};
+
+// The warps' partial results follow this.
+template <int kDim>
+struct DecodeShared {
+  Chunk queries[kDim / kSlabDims][kSlabChunks];
+  Target target;  // the main loop has no registers to spare for it
+};
+
+template <int kDim>
+__device__ void write_out(const Decode<kDim>& op, const Target& target, unsigned item, const Merged& merged) {
+  const float normalizer = merged.state.normalizer();
+  const float values[4] = {merged.item.x, merged.item.y, merged.item.z, merged.item.w};
+  half* out = op.out + (target.first_row + item / Partials<kDim>::kRowItems) * op.head_dim;
+#pragma unroll
+  for (int c = 0; c < 4; ++c) {
+    const int dim = Partials<kDim>::dim_of(item, c);
+    if (dim < op.head_dim) out[dim] = __float2half_rn(values[c] * normalizer);
+  }
+}
+
+template <int kDim>
+__device__ void merge_and_write(const Decode<kDim>& op, const Target target, const Partials<kDim>& of_warps) {
+  constexpr int kRowItems = Partials<kDim>::kRowItems;
+  const int first_split = (blockIdx.y * gridDim.x + blockIdx.x) * gridDim.z + blockIdx.z - target.split;
+  const Partials<kDim> of_splits = op.splits.from(first_split), of_block = of_splits.from(target.split);
+  for (unsigned item = threadIdx.x; item < target.rows * kRowItems; item += blockDim.x) {
+    const Merged merged = merge(of_warps, blockDim.x / kWarp, item);
+    if (target.splits == 1) {
+      write_out(op, target, item, merged);
+    } else {
+      of_block.items[item] = merged.item;
+      if (item % kRowItems == 0) of_block.states[item / kRowItems] = merged.state;
+    }
+  }
+  if (target.splits == 1 || !arrives_last(op.arrivals + first_split, target.splits)) return;
+  for (unsigned item = threadIdx.x; item < target.rows * kRowItems; item += blockDim.x) {
+    write_out(op, target, item, merge(of_splits, target.splits, item));
+  }
+}
+
 // The grid is [splits of all sequences][KV heads][row tiles].
 template <int kDim>
 __global__ void __launch_bounds__(kDecodeWarps* kWarp, 1) decode_attention(const Decode<kDim> op) {
   constexpr int kKeys = DecodeTuning<kDim>::kKeys, kKeyChunks = Pages<kDim>::kKeyChunks;
-  constexpr int kRowItems = Partials<kDim>::kRowItems;
-  extern __shared__ Chunk shared[];  // a row tile of queries, then each warp's partial result
+  extern __shared__ Chunk memory[];
+  auto& shared = *reinterpret_cast<DecodeShared<kDim>*>(memory);
   const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp, kv_head = blockIdx.y;
-  const int rows = min(op.group - int(blockIdx.x) * kSlabRows, kSlabRows);
 
   const Split split = find_split(op);
   if (split.count == 0) return;
-  const int64_t first_row = int64_t{split.sequence} * op.heads + kv_head * op.group + blockIdx.x * kSlabRows;
+  const int first_head = blockIdx.x * kSlabRows, rows = min(op.group - first_head, kSlabRows);
+  const int64_t first_row = int64_t{split.sequence} * op.heads + (kv_head * op.group + first_head);
+  if (threadIdx.x == 0) shared.target = {first_row, rows, split.index, split.count};
 
   // The warps of all a sequence's splits take its steps in turn.
-  const Steps steps = steps_of<kDim>(split.position, op.scoring);
   const int stride = warps * split.count * kKeys;
-  int key = (steps.first + warp * split.count + split.index) * kKeys;
+  int key = (steps_of<kDim>(split.position, op.scoring).first + warp * split.count + split.index) * kKeys;
   const auto page_of = [&](int key) {
     return key <= split.position ? op.tables[split.first_page + unsigned(key) / kPageTokens] : 0;
   };
@@ -231,7 +278,7 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp, 1) decode_attention(const
 
   for (int slab = warp; slab < kDim / kSlabDims; slab += warps) {
     const Chunk* queries = op.queries + first_row * kKeyChunks + slab * kRowChunks;
-    stage_queries(shared + slab * kSlabChunks,
+    stage_queries(shared.queries[slab],
                   [&](int row, int chunk) { return row < rows ? queries[row * kKeyChunks + chunk] : Chunk{}; });
   }
   __syncthreads();
@@ -241,40 +288,14 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp, 1) decode_attention(const
   for (; key <= split.position; key += stride) {
     const Chunk* keys = op.pages.keys(page, kv_head, unsigned(key) % kPageTokens);
     page = page_of(key + stride);
-    attend(tile, shared, keys, key, split.position, op.scoring);
+    attend(tile, shared.queries[0], keys, key, split.position, op.scoring);
   }
   tile.finish();
 
-  const Partials<kDim> of_warps(shared + kSlabRows * kKeyChunks, warps, op.splits.rows);
+  const Partials<kDim> of_warps(&shared + 1, warps, op.splits.rows);
   store(tile, of_warps.from(warp));
   __syncthreads();
-
-  const auto write_out = [&](unsigned item, const Merged& merged) {
-    const float normalizer = merged.state.normalizer();
-    const float values[4] = {merged.item.x, merged.item.y, merged.item.z, merged.item.w};
-    half* out = op.out + (first_row + item / kRowItems) * op.head_dim;
-#pragma unroll
-    for (int c = 0; c < 4; ++c) {
-      const int dim = of_warps.dim_of(item, c);
-      if (dim < op.head_dim) out[dim] = __float2half_rn(values[c] * normalizer);
-    }
-  };
-
-  const int first_split = (blockIdx.y * gridDim.x + blockIdx.x) * gridDim.z + blockIdx.z - split.index;
-  const Partials<kDim> of_splits = op.splits.from(first_split), of_block = of_splits.from(split.index);
-  for (unsigned item = threadIdx.x; item < rows * kRowItems; item += blockDim.x) {
-    const Merged merged = merge(of_warps, warps, item);
-    if (split.count == 1) {
-      write_out(item, merged);
-    } else {
-      of_block.items[item] = merged.item;
-      if (item % kRowItems == 0) of_block.states[item / kRowItems] = merged.state;
-    }
-  }
-  if (split.count == 1 || !arrives_last(op.arrivals + first_split, split.count)) return;
-  for (unsigned item = threadIdx.x; item < rows * kRowItems; item += blockDim.x) {
-    write_out(item, merge(of_splits, split.count, item));
-  }
+  merge_and_write(op, shared.target, of_warps);
 }
 
 template <int kDim>
@@ -284,7 +305,7 @@ void launch_decode(const Attention& op, const Launcher& launcher) {
   const int row_tiles = ceil_div(operands.group, kSlabRows), blocks_per_split = row_tiles * op.cache.kv_heads;
 
   const auto shared_bytes = [&](int warps) {
-    return kSlabRows * kDim * int64_t{sizeof(half)} + warps * Partials<kDim>::bytes(rows);
+    return int64_t{sizeof(DecodeShared<kDim>)} + warps * Partials<kDim>::bytes(rows);
   };
   const bool small_batch = int64_t{kSplitsPerSequence} * sequences * blocks_per_split <= launcher.multiprocessors;
   int warps = small_batch ? kDecodeWarps : kDecodeWarps / 2;

@@ -24,11 +24,11 @@ inline constexpr int kSlabChunks = kSlabRows * kRowChunks;
 // Where a chunk stands in its slab, and whose key stands at a place. The eight lanes that fragments.cuh serves together
 // then read whole sectors of global memory, and all 32 banks of shared memory.
 #if TURBO_CUDA_ARCH == 70
-__device__ inline int place_in_slab(int key, int chunk) { return key / 8 * 32 + chunk * 8 + key % 8; }
-__device__ inline int key_at(int place) { return place / 32 * 8 + place % 8; }
+__device__ inline unsigned place_in_slab(unsigned key, unsigned chunk) { return key / 8 * 32 + chunk * 8 + key % 8; }
+__device__ inline int key_at(unsigned place) { return place / 32 * 8 + place % 8; }
 #else
-__device__ inline int place_in_slab(int key, int chunk) { return key * 4 + (chunk ^ (key >> 1 & 3)); }
-__device__ inline int key_at(int place) { return place / 4; }
+__device__ inline unsigned place_in_slab(unsigned key, unsigned chunk) { return key * 4 + (chunk ^ key / 2 % 4); }
+__device__ inline int key_at(unsigned place) { return place / 4; }
 #endif
 
 template <int kDim>
@@ -39,12 +39,12 @@ struct Pages {
   explicit Pages(const KvCache& cache) : data(cache.pages.as<Chunk>()), stride(cache.pages.stride / kChunkDims) {}
 
   // The slabs of the keys from `offset` on, which is a multiple of 16. Their values are kKeysToValues further.
-  __device__ Chunk* keys(int page, int kv_head, int offset) const {
-    return data + page * stride + (kv_head * 2 * kKeysToValues + offset * kKeyChunks);
+  __device__ Chunk* keys(unsigned page, unsigned kv_head, unsigned offset) const {
+    return data + (uint64_t{page} * stride + (kv_head * 2 * kKeysToValues + offset * kKeyChunks));
   }
 
   Chunk* data;
-  int64_t stride;  // from one page to the next
+  uint32_t stride;  // from one page to the next
 };
 
 // Calls `body` with each stored_dim, as a compile-time constant.

@@ -40,7 +40,7 @@ struct Rows {
 };
 
 template <int kDim>
-struct Shared {
+struct PrefillShared {
   using S = Shape<kDim>;
   Chunk queries[S::kWarps][S::kRowTiles][S::kDimSlabs][kSlabChunks];
   Chunk keys[S::kKeyTiles][S::kDimSlabs][kSlabChunks];
@@ -52,11 +52,11 @@ struct Shared {
 template <int kDim>
 class Pipeline {
  public:
-  __device__ Pipeline(Chunk* to, const Chunk* from) { request(to, from, INT_MAX); }
+  __device__ Pipeline(Chunk* to, const Chunk* from) { request(to, from, Shape<kDim>::kKeys); }
 
   // A barrier, after which the tile that was last requested is whole, and `to` is no longer read. Requests the next
   // tile, with zeros for the keys from `written` on.
-  __device__ void advance(Chunk* to, const Chunk* from, int written = INT_MAX) {
+  __device__ void advance(Chunk* to, const Chunk* from, int written = Shape<kDim>::kKeys) {
     complete();
     // Loads into registers go before the barrier, or the compiler would put them off until they are needed.
     if constexpr (kArch < 80) request(to, from, written);
@@ -83,9 +83,9 @@ class Pipeline {
     from += threadIdx.x;
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      const unsigned slab = (i * S::kThreads + threadIdx.x % S::kThreads) / kSlabChunks;
+      const unsigned slab = i * (S::kThreads / kSlabChunks) + threadIdx.x % S::kThreads / kSlabChunks;
       const int key = slab / S::kDimSlabs * kSlabRows + key_at(threadIdx.x % kSlabChunks);
-      const bool wanted = written == INT_MAX || key < written;
+      const bool wanted = key < written;
       if constexpr (kArch >= 80) {
         const unsigned address = __cvta_generic_to_shared(to_ + i * S::kThreads);
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from + i * S::kThreads),
@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(Shape<kDim>::kThreads, 1) prefill_attention(co
   using S = Shape<kDim>;
   constexpr int kKeyChunks = Pages<kDim>::kKeyChunks;
   extern __shared__ Chunk memory[];
-  auto& shared = *reinterpret_cast<Shared<kDim>*>(memory);
+  auto& shared = *reinterpret_cast<PrefillShared<kDim>*>(memory);
   const int warp = threadIdx.x / kWarp, warp_row = warp * S::kWarpRows;
 
   const Rows found = find_rows(op);
@@ -194,7 +194,7 @@ __global__ void __launch_bounds__(Shape<kDim>::kThreads, 1) prefill_attention(co
   do {
     const Chunk* values = keys_at(page, key) + Pages<kDim>::kKeysToValues;
     page = op.tables[rows.first_page + unsigned(min(key + S::kKeys, rows.last_position)) / kPageTokens];
-    pipeline.advance(shared.values[0][0], values, min(rows.last_position + 1 - key, S::kKeys));
+    pipeline.advance(shared.values[0][0], values, rows.last_position + 1 - key);
 
     Sums scores[S::kRowTiles][S::kKeyTiles] = {};
 #pragma unroll
@@ -251,11 +251,11 @@ __global__ void __launch_bounds__(Shape<kDim>::kThreads, 1) prefill_attention(co
 
 template <int kDim>
 void launch_prefill(const Attention& op, const Launcher& launcher) {
-  static_assert(sizeof(Shared<kDim>) <= kMaxSharedBytes);
+  static_assert(sizeof(PrefillShared<kDim>) <= kMaxSharedBytes);
   const Prefill<kDim> prefill{Operands<kDim>(op), op.batch.decoding, int(op.batch.sequences.rows), op.cache.kv_heads};
   const int tiles = prefill.first_tile(prefill.sequence_count, op.queries.rows);
   launcher("prefill attention", prefill_attention<kDim>, tiles * op.cache.kv_heads, Shape<kDim>::kThreads,
-           sizeof(Shared<kDim>), prefill);
+           sizeof(PrefillShared<kDim>), prefill);
 }
 
 }  // namespace
@@ -265,7 +265,7 @@ void launch_prefill(const Attention& op, const Launcher& launcher) {
 }
 
 void load_prefill_kernels() {
-  for_each_stored_dim([](auto dim) { load_kernel(prefill_attention<dim>, sizeof(Shared<dim>)); });
+  for_each_stored_dim([](auto dim) { load_kernel(prefill_attention<dim>, sizeof(PrefillShared<dim>)); });
 }
 
 }  // namespace turbo::cuda::attention

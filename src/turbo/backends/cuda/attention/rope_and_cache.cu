@@ -1,5 +1,5 @@
-// RopeAndCache. A team of stored_dim / 8 lanes takes a few heads of one token, all queries, all keys or all values, and
-// each lane takes one chunk of each. Values go the same way as the others, with no norm and no dimensions to turn.
+// RopeAndCache. A block takes some heads of one token. First each thread prepares one dimension for all of them. Then
+// teams of stored_dim / 8 lanes take a head each, and each lane a chunk of it.
 #include "turbo/backends/cuda/attention/pages.cuh"
 #include "turbo/backends/cuda/attention/phases.cuh"
 #include "turbo/backends/cuda/attention/tuning.cuh"
@@ -20,10 +20,21 @@ struct Rope {
   const int32_t* cache_rows;
   Chunk* queries;
   Pages<kDim> pages;
-  int tokens, heads, kv_heads, head_dim, pairs;
+  int heads, kv_heads, head_dim, pairs;
   float epsilon, rope_scale;
-  int team_heads;
-  int query_teams, key_teams;  // for each token; values have as many as keys
+  int block_heads;
+};
+
+// A block has stored_dim threads.
+constexpr int kTeams = kChunkDims;
+
+// What each dimension becomes: normed[dim] * own + normed[its partner] * other.
+template <int kDim>
+struct alignas(16) Dimensions {
+  float own[kDim];
+  float other[kDim];
+  int partner[kDim];    // as an index into a team's columns of `normed`
+  float norm[2][kDim];  // of queries, and of keys
 };
 
 // {cos, sin}. The fast intrinsics are exact only near zero, and sincosf's own reduction needs local memory. Here the
@@ -34,6 +45,33 @@ __device__ float2 unit_vector(float angle) {
   const float turns = rintf(angle * float{1 / kTurn});
   const float rest = fmaf(turns, -kLow, fmaf(turns, -kHigh, angle));
   return {__cosf(rest), __sinf(rest)};
+}
+
+template <int kDim>
+__device__ void prepare(Dimensions<kDim>& dimensions, const Rope<kDim>& op, int position) {
+  const unsigned dim = threadIdx.x, pairs = op.pairs;
+  const bool first = dim < pairs, turned = dim < 2 * pairs, inside = dim < op.head_dim;
+  const float frequency = turned ? op.frequencies[first ? dim : dim - pairs] : 0;
+  const float q_norm = op.q_norm && inside ? op.q_norm[dim] : 1, k_norm = op.k_norm && inside ? op.k_norm[dim] : 1;
+
+  const float2 unit = unit_vector(__fmul_rn(position, frequency));
+  const unsigned partner = first ? dim + pairs : turned ? dim - pairs : dim;
+  dimensions.own[dim] = turned ? unit.x * op.rope_scale : 1;
+  dimensions.other[dim] = turned ? (first ? -unit.y : unit.y) * op.rope_scale : 0;
+  dimensions.partner[dim] = partner % kChunkDims * kDim + partner / kChunkDims;
+  dimensions.norm[0][dim] = q_norm;
+  dimensions.norm[1][dim] = k_norm;
+}
+
+// A chunk's worth of a table, which takes two loads instead of eight.
+template <class T>
+struct alignas(16) Run {
+  T at[kChunkDims];
+};
+
+template <class T>
+__device__ Run<T> load_run(const T* first) {
+  return *reinterpret_cast<const Run<T>*>(first);
 }
 
 __device__ void unpack(const Chunk& chunk, float (&values)[kChunkDims]) {
@@ -48,107 +86,91 @@ __device__ Chunk pack(const float (&values)[kChunkDims]) {
           pack_halves(values[6], values[7])};
 }
 
+// The grid is [heads / block_heads][tokens].
 template <int kDim>
-__global__ void __launch_bounds__(kRopeThreads) rope_and_cache(const Rope<kDim> op) {
+__global__ void __launch_bounds__(kDim) rope_and_cache(const Rope<kDim> op) {
   constexpr unsigned kLanes = Pages<kDim>::kKeyChunks;
-  // A dimension's partner may be anywhere in the team. Each row of this is one element of every lane's chunk.
-  __shared__ float normed[kChunkDims * kRopeThreads];
+  __shared__ Dimensions<kDim> dimensions;
+  __shared__ float normed[kChunkDims * kDim];  // [a chunk's elements][threads]
 
-  // Teams past the last token do its work, so that warps stay whole, and write nothing.
-  const unsigned teams = op.query_teams + 2 * op.key_teams, chunk = threadIdx.x % kLanes;
-  const unsigned index = blockIdx.x * (kRopeThreads / kLanes) + threadIdx.x / kLanes;
-  const int token = min(index / teams, op.tokens - 1), team = index % teams;
-  const bool is_query = team < op.query_teams, is_value = team >= op.query_teams + op.key_teams;
-  const int first_head = (is_query ? team : team - op.query_teams - is_value * op.key_teams) * op.team_heads;
-  const int heads =
-      index / teams < op.tokens ? min(op.team_heads, (is_query ? op.heads : op.kv_heads) - first_head) : 0;
-  const int head_chunks = op.head_dim / kChunkDims;
-  const bool inside = chunk < head_chunks;
+  const int64_t token = blockIdx.x;
+  const int chunk = threadIdx.x % kLanes, head_chunks = unsigned(op.head_dim) / kChunkDims;
+  const int all_heads = op.heads + 2 * op.kv_heads, first_head = blockIdx.y * op.block_heads;
+  const int end_head = min(first_head + op.block_heads, all_heads);
+  const auto head_at = [&](int turn) -> int { return first_head + turn * kTeams + threadIdx.x / kLanes; };
 
   // No load depends on another.
   const int position = op.positions[token], cache_row = op.cache_rows[token];
-  const int heads_before = (is_query ? 0 : op.heads + is_value * op.kv_heads) + first_head;
-  const Chunk* from = op.qkv + (int64_t{token} * (op.heads + 2 * op.kv_heads) + heads_before) * head_chunks + chunk;
+  const Chunk* qkv = op.qkv + token * all_heads * head_chunks + chunk;
   Chunk inputs[kRopeHeads];
 #pragma unroll
-  for (int h = 0; h < kRopeHeads; ++h) inputs[h] = inside && h < heads ? from[h * head_chunks] : Chunk{};
-
-  const float* norm = is_query ? op.q_norm : is_value ? nullptr : op.k_norm;
-  float4 weights[2] = {{1, 1, 1, 1}, {1, 1, 1, 1}};
-  if (norm && inside) {
-    weights[0] = reinterpret_cast<const float4*>(norm)[2 * chunk];
-    weights[1] = reinterpret_cast<const float4*>(norm)[2 * chunk + 1];
+  for (int turn = 0; turn < kRopeHeads; ++turn) {
+    inputs[turn] = head_at(turn) < end_head && chunk < head_chunks ? qkv[head_at(turn) * head_chunks] : Chunk{};
   }
-  float weight[kChunkDims];
-  memcpy(weight, weights, sizeof weight);
+  prepare(dimensions, op, position);
+  __syncthreads();
 
-  const unsigned pairs = is_value ? 0 : op.pairs;
-  float frequency[kChunkDims];
-#pragma unroll
-  for (int i = 0; i < kChunkDims; ++i) {
-    const unsigned dim = chunk * kChunkDims + i;
-    frequency[i] = dim < 2 * pairs ? op.frequencies[dim < pairs ? dim : dim - pairs] : 0;
-  }
-
-  // out = own * turn.x + partner * turn.y
-  float2 turn[kChunkDims];
-  int partner[kChunkDims];
-#pragma unroll
-  for (int i = 0; i < kChunkDims; ++i) {
-    const unsigned dim = chunk * kChunkDims + i;
-    const bool first = dim < pairs, turned = dim < 2 * pairs;
-    const float2 unit = unit_vector(__fmul_rn(position, frequency[i]));
-    turn[i] = turned ? float2{unit.x * op.rope_scale, (first ? -unit.y : unit.y) * op.rope_scale} : float2{1, 0};
-    const unsigned other = first ? dim + pairs : turned ? dim - pairs : dim;
-    partner[i] = other % kChunkDims * kRopeThreads + threadIdx.x - chunk + other / kChunkDims;
-  }
-
-  const bool padding = cache_row == kPadding;
+  const int first_dim = chunk * kChunkDims;
+  const auto own = load_run(dimensions.own + first_dim), other = load_run(dimensions.other + first_dim);
+  const auto partner = load_run(dimensions.partner + first_dim);
+  const float* team = normed + threadIdx.x - chunk;
   const unsigned offset = unsigned(cache_row) % kPageTokens;
-  Chunk* to = op.queries + (int64_t{token} * op.heads + first_head) * kLanes + chunk;
-  int to_stride = kLanes;
-  if (!is_query) {
-    to = op.pages.keys(unsigned(cache_row) / kPageTokens, first_head, offset / kSlabRows * kSlabRows) +
-         (is_value * Pages<kDim>::kKeysToValues + chunk / kRowChunks * kSlabChunks +
-          place_in_slab(offset % kSlabRows, chunk % kRowChunks));
-    to_stride = 2 * Pages<kDim>::kKeysToValues;
-  }
-
+  Chunk* cache = op.pages.keys(unsigned(cache_row) / kPageTokens, 0, offset / kSlabRows * kSlabRows) +
+                 (chunk / kRowChunks * kSlabChunks + place_in_slab(offset % kSlabRows, chunk % kRowChunks));
 #pragma unroll
-  for (int h = 0; h < kRopeHeads; ++h) {
-    if (h == op.team_heads) break;
+  for (int turn = 0; turn < kRopeHeads; ++turn) {
+    if (first_head + turn * kTeams >= end_head) break;
+    const int head = head_at(turn);
+    const bool is_query = head < op.heads, is_value = head >= op.heads + op.kv_heads;
+
+    // Values come this way too, so that warps stay whole, and are written as they came.
     float values[kChunkDims], squares = 0;
-    unpack(inputs[h], values);
+    unpack(inputs[turn], values);
 #pragma unroll
     for (const float value : values) squares += value * value;
-    squares = warp_sum<kLanes>(squares);
-    const float factor = norm && inside ? rsqrtf(__fdividef(squares, op.head_dim) + op.epsilon) : 1;
-
+    const float mean = __fdividef(warp_sum<kLanes>(squares), op.head_dim);
+    const float factor = (is_query ? op.q_norm : op.k_norm) ? rsqrtf(mean + op.epsilon) : 1;
+    const auto weights = load_run(dimensions.norm[!is_query] + first_dim);
 #pragma unroll
-    for (int i = 0; i < kChunkDims; ++i) normed[i * kRopeThreads + threadIdx.x] = values[i] *= factor * weight[i];
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kChunkDims; ++i) values[i] = values[i] * turn[i].x + normed[partner[i]] * turn[i].y;
+    for (int i = 0; i < kChunkDims; ++i) normed[i * kDim + threadIdx.x] = values[i] *= factor * weights.at[i];
     __syncwarp();
 
-    if (h < heads && (is_query || !padding)) to[h * to_stride] = padding ? Chunk{} : pack(values);
+#pragma unroll
+    for (int i = 0; i < kChunkDims; ++i) values[i] = values[i] * own.at[i] + team[partner.at[i]] * other.at[i];
+    __syncwarp();
+
+    if (head >= end_head) continue;
+    if (is_query) {
+      op.queries[(token * op.heads + head) * kLanes + chunk] = cache_row == kPadding ? Chunk{} : pack(values);
+    } else if (cache_row != kPadding) {
+      const int kv_head = head - op.heads - is_value * op.kv_heads;
+      cache[(2 * kv_head + is_value) * Pages<kDim>::kKeysToValues] = is_value ? inputs[turn] : pack(values);
+    }
   }
 }
 
 template <int kDim>
 void launch_rope(const RopeAndCache& op, const Launcher& launcher) {
-  constexpr int kTeams = kRopeThreads / Pages<kDim>::kKeyChunks;
-  const int tokens = op.qkv.rows, kv_heads = op.cache.kv_heads;
-  const auto blocks = [&](int team_heads) {
-    return ceil_div(int64_t{tokens} * (ceil_div(op.heads, team_heads) + 2 * ceil_div(kv_heads, team_heads)), kTeams);
-  };
-  const int team_heads = blocks(1) > kRopeBlocks * launcher.multiprocessors ? kRopeHeads : 1;
-  launcher("RoPE and the cache write", rope_and_cache<kDim>, blocks(team_heads), kRopeThreads, 0,
-           Rope<kDim>{op.qkv.as<Chunk>(), op.q_norm.as<float>(), op.k_norm.as<float>(), op.frequencies.as<float>(),
-                      op.batch.positions.as<int32_t>(), op.batch.cache_rows.as<int32_t>(), op.queries.as<Chunk>(),
-                      Pages<kDim>(op.cache), tokens, op.heads, kv_heads, op.cache.head_dim, int(op.frequencies.columns),
-                      op.epsilon, op.rope_scale, team_heads, ceil_div(op.heads, team_heads),
-                      ceil_div(kv_heads, team_heads)});
+  const int all_heads = op.heads + 2 * op.cache.kv_heads;
+  const bool plenty = op.qkv.rows * ceil_div(all_heads, kTeams) > kRopeBlocks * launcher.multiprocessors;
+  const int block_heads = plenty ? kTeams * kRopeHeads : kTeams;
+  const Rope<kDim> rope{op.qkv.as<Chunk>(),
+                        op.q_norm.as<float>(),
+                        op.k_norm.as<float>(),
+                        op.frequencies.as<float>(),
+                        op.batch.positions.as<int32_t>(),
+                        op.batch.cache_rows.as<int32_t>(),
+                        op.queries.as<Chunk>(),
+                        Pages<kDim>(op.cache),
+                        op.heads,
+                        op.cache.kv_heads,
+                        op.cache.head_dim,
+                        int(op.frequencies.columns),
+                        op.epsilon,
+                        op.rope_scale,
+                        block_heads};
+  const dim3 grid(op.qkv.rows, ceil_div(all_heads, block_heads));
+  launcher("RoPE and the cache write", rope_and_cache<kDim>, grid, kDim, 0, rope);
 }
 
 }  // namespace

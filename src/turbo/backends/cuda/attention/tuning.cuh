@@ -39,8 +39,7 @@ constexpr PrefillTuning prefill_tuning(int dim) {
   return kTable[kArch == 70 ? 0 : kArch == 75 ? 1 : 2][dim / 128];
 }
 
-inline constexpr int kRopeThreads = 128;
-// Beyond kRopeBlocks blocks for each multiprocessor, a thread uses its angles for kRopeHeads heads instead of one.
+// Beyond kRopeBlocks blocks for each multiprocessor, a thread of RopeAndCache takes kRopeHeads heads instead of one.
 inline constexpr int kRopeBlocks = 4;
 inline constexpr int kRopeHeads = 4;
 
