@@ -19,11 +19,12 @@ std::string why_unavailable(BackendKind kind) {
   return "this build has no CUDA library";
 }
 
-std::unique_ptr<Backend> open(BackendKind kind, int threads) {
+std::unique_ptr<Backend> open(BackendKind kind, int threads, const std::string& tuning_folder) {
   BackendOptions options;
   options.kind = kind;
   options.checks = checks_from_environment() == Checks::separate ? Checks::separate : Checks::on;
   options.threads = threads;
+  options.tuning_folder = tuning_folder;
   options.library_folder = program_folder();
   return open_backend(options);
 }

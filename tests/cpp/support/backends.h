@@ -11,6 +11,6 @@ namespace turbo::test {
 std::string why_unavailable(BackendKind kind);
 
 // With checks on, unless TURBO_CHECK asks for the sanitizer's kind.
-std::unique_ptr<Backend> open(BackendKind kind, int threads = 2);
+std::unique_ptr<Backend> open(BackendKind kind, int threads = 2, const std::string& tuning_folder = "");
 
 }  // namespace turbo::test

@@ -73,14 +73,18 @@ __global__ void __launch_bounds__(Large<Rows>::kThreads, 1)
       typename Loop::Operator::IteratorC({table, RowMajor(kPitch)}, lane).store(sums);
     }
     __syncthreads();
-#pragma unroll 2
-    for (int i = thread; i < kLargeTokens * kWarpSide / 4; i += Large<Rows>::kThreads) {
-      const int token = i / (kWarpSide / 4), offset = i % (kWarpSide / 4) * 4;
-      const int row = first_row + turn * kWarpSide + offset;
-      if (first_token + token >= p.tokens || row >= slab.rows) continue;
-      store_sums(p, first_token + token, slab.first_row + row,
-                 *reinterpret_cast<const float4*>(large_shared + token * kPitch + offset));
-    }
+    constexpr int kAcross = kWarpSide / 4, kBatch = 4;
+    const int offset = thread % kAcross * 4, row = first_row + turn * kWarpSide + offset;
+    if (row >= slab.rows) continue;
+    const auto fetch = [&](auto& tokens, auto& four) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        four[i] = *reinterpret_cast<const float4*>(large_shared + (tokens[i] - first_token) * kPitch + offset);
+      }
+    };
+    FourRows(p, slab.first_row + row)
+        .store<kBatch>(first_token + thread / kAcross, Large<Rows>::kThreads / kAcross,
+                       min(first_token + kLargeTokens, p.tokens), fetch);
   }
 }
 

@@ -41,48 +41,83 @@ struct Product {
 
 __device__ inline float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 
-// Turns the sums of one token and four rows, from a multiple of four, into the op's output.
-__device__ inline void store_sums(const Product& p, int token, int row, float4 sums) {
-  const float4 first = __ldg(reinterpret_cast<const float4*>(p.matrix.row_terms + row));
-  const float4 second = __ldg(reinterpret_cast<const float4*>(p.matrix.row_terms + row + 2));
-  float y[4] = {sums.x * first.x * p.input_scale + first.y, sums.y * first.z * p.input_scale + first.w,
-                sums.z * second.x * p.input_scale + second.y, sums.w * second.z * p.input_scale + second.w};
-  const auto gated = [&](float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * (up * p.output_scale); };
-  const int count = min(4, p.matrix.rows - row);
-  const bool whole = p.out_is_aligned && count == 4;
+// Four rows of the output, from a multiple of four: the share of one thread, for any number of tokens.
+class FourRows {
+ public:
+  __device__ FourRows(const Product& product, int row)
+      : p_(product),
+        row_(row),
+        count_(min(4, product.matrix.rows - row)),
+        whole_(product.out_is_aligned && count_ == 4),
+        first_(__ldg(reinterpret_cast<const float4*>(product.matrix.row_terms + row))),
+        second_(__ldg(reinterpret_cast<const float4*>(product.matrix.row_terms + row + 2))) {}
 
-  if (p.epilogue == Epilogue::swiglu) {
-    half* out = static_cast<half*>(p.out) + token * p.out_stride + row / 2;
-    const half2 pair = __floats2half2_rn(gated(y[0], y[1]), gated(y[2], y[3]));
-    if (whole) {
-      *reinterpret_cast<half2*>(out) = pair;
-    } else {
-      out[0] = pair.x;
-      if (count == 4) out[1] = pair.y;
-    }
-  } else if (p.out_is_half) {
-    half* out = static_cast<half*>(p.out) + token * p.out_stride + row;
-    if (whole && p.epilogue == Epilogue::store) {
-      *reinterpret_cast<uint2*>(out) = {pack_halves(y[0], y[1]), pack_halves(y[2], y[3])};
-      return;
-    }
+  // Stores the tokens `token`, `token + step`, ... before `end`. They go `Batch` at a time, so that their loads
+  // overlap: fetch(tokens, sums) adds their sums to an array of zeros.
+  template <int Batch, class Fetch>
+  __device__ void store(int token, int step, int end, Fetch fetch) const {
+#pragma unroll 1
+    for (; token < end; token += Batch * step) {
+      int tokens[Batch];
+      float4 before[Batch], sums[Batch] = {};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (i < count) out[i] = __float2half(p.epilogue == Epilogue::store ? y[i] : gated(__half2float(out[i]), y[i]));
-    }
-  } else {
-    float* out = static_cast<float*>(p.out) + token * p.out_stride + row;
-    if (whole) {
-      float4& four = *reinterpret_cast<float4*>(out);
-      four = float4{y[0], y[1], y[2], y[3]} + (p.epilogue == Epilogue::add ? four : float4{});
-      return;
-    }
+      for (int i = 0; i < Batch; ++i) {
+        tokens[i] = token + i * step < end ? token + i * step : token;
+        before[i] = whole_ && p_.epilogue == Epilogue::add ? *at<float4, float>(tokens[i], row_) : float4{};
+      }
+      fetch(tokens, sums);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (i < count) out[i] = y[i] + (p.epilogue == Epilogue::add ? out[i] : 0);
+      for (int i = 0; i < Batch; ++i) {
+        if (token + i * step < end) store_one(tokens[i], sums[i], before[i]);
+      }
     }
   }
-}
+
+ private:
+  template <class Vector, class Element = Vector>
+  __device__ Vector* at(int token, int column) const {
+    return reinterpret_cast<Vector*>(static_cast<Element*>(p_.out) + token * p_.out_stride + column);
+  }
+
+  __device__ float gated(float gate, float up) const {
+    return __fdividef(gate, 1 + __expf(-gate)) * (up * p_.output_scale);
+  }
+
+  __device__ void store_one(int token, float4 sums, float4 before) const {
+    const float scale = p_.input_scale;
+    const float4 y{sums.x * first_.x * scale + first_.y, sums.y * first_.z * scale + first_.w,
+                   sums.z * second_.x * scale + second_.y, sums.w * second_.z * scale + second_.w};
+    if (!whole_ || p_.epilogue == Epilogue::swiglu_onto) {
+      store_singly(token, y);
+    } else if (p_.epilogue == Epilogue::swiglu) {
+      *at<uint32_t, half>(token, row_ / 2) = pack_halves(gated(y.x, y.y), gated(y.z, y.w));
+    } else if (p_.out_is_half) {
+      *at<uint2, half>(token, row_) = {pack_halves(y.x, y.y), pack_halves(y.z, y.w)};
+    } else {
+      *at<float4, float>(token, row_) = y + before;
+    }
+  }
+
+  __device__ void store_singly(int token, float4 y) const {
+#pragma unroll 1
+    for (int row = row_; row < row_ + count_; ++row, y = {y.y, y.z, y.w, 0}) {
+      if (p_.epilogue == Epilogue::swiglu) {
+        if (row % 2 == 0) *at<half>(token, row / 2) = __float2half(gated(y.x, y.y));
+      } else if (p_.out_is_half) {
+        half& out = *at<half>(token, row);
+        out = __float2half(p_.epilogue == Epilogue::store ? y.x : gated(__half2float(out), y.x));
+      } else {
+        float& out = *at<float>(token, row);
+        out = p_.epilogue == Epilogue::store ? y.x : out + y.x;
+      }
+    }
+  }
+
+  const Product& p_;
+  int row_, count_;
+  bool whole_;
+  float4 first_, second_;  // (scale, bias) of two rows each
+};
 
 // The part of a product that one block computes. The grid is [token blocks, row blocks, splits of the columns];
 // tokens vary fastest, so that blocks which read the same weights run together.
@@ -113,49 +148,59 @@ struct BlockTile {
 
   // Adds up `count` staged tables of `tokens` tokens, from the block's token `from`, and sends the result on.
   __device__ static void drain(const Product& p, const float* tables, int count, int from, int tokens) {
-    for_each_four(p, from, tokens, [&](int token, int row) {
-      const float* at = tables + (token - first_token() - from) * kPitch + row - first_row();
+    if (own_row() >= p.matrix.rows) return;
+    const int first = first_token() + from, end = min(first + tokens, p.tokens);
+    const auto total = [&](int token) {
+      const float* at = tables + (token - first) * kPitch + own_row() - first_row();
       float4 sums{};
 #pragma unroll 4
       for (int i = 0; i < count; ++i) sums = sums + *reinterpret_cast<const float4*>(at + i * tokens * kPitch);
-      if (gridDim.z == 1) {
-        store_sums(p, token, row, sums);
-      } else {
-        *partial(p, blockIdx.z, token, row) = sums;
+      return sums;
+    };
+    if (gridDim.z > 1) {
+      for (int token = first + own_token(); token < end; token += token_step()) {
+        *partial(p, blockIdx.z, token) = total(token);
       }
+      return;
+    }
+    FourRows(p, own_row()).store<kBatch>(first + own_token(), token_step(), end, [&](auto& batch, auto& sums) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) sums[i] = total(batch[i]);
     });
   }
 
   // The last of a tile's splits adds them all, in a fixed order, so the result does not depend on which one that is.
   __device__ static void merge_splits(const Product& p) {
-    if (gridDim.z == 1 || !arrives_last(p.counters + blockIdx.y * gridDim.x + blockIdx.x, gridDim.z)) return;
-    for_each_four(p, 0, Tokens, [&](int token, int row) {
-      float4 sums{};
-      for (int first = 0; first < gridDim.z; first += 4) {
-        float4 parts[4] = {};
+    const int splits = gridDim.z, end = min(first_token() + Tokens, p.tokens);
+    if (splits == 1 || !arrives_last(p.counters + blockIdx.y * gridDim.x + blockIdx.x, splits)) return;
+    if (own_row() >= p.matrix.rows) return;
+    FourRows(p, own_row()).store<kBatch>(first_token() + own_token(), token_step(), end, [&](auto& batch, auto& sums) {
+      constexpr int kAtOnce = kBatch == 1 ? 6 : 3;
+#pragma unroll 1
+      for (int first = 0; first < splits; first += kAtOnce) {
+        float4 parts[kBatch * kAtOnce];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          if (first + i < gridDim.z) parts[i] = __ldcg(partial(p, first + i, token, row));
+        for (int i = 0; i < kBatch * kAtOnce; ++i) {
+          const int split = first + i / kBatch;
+          parts[i] = split < splits ? __ldcg(partial(p, split, batch[i % kBatch])) : float4{};
         }
-        sums = sums + parts[0] + parts[1] + parts[2] + parts[3];
+#pragma unroll
+        for (int i = 0; i < kBatch * kAtOnce; ++i) sums[i % kBatch] = sums[i % kBatch] + parts[i];
       }
-      store_sums(p, token, row, sums);
     });
   }
 
  private:
-  __device__ static float4* partial(const Product& p, int split, int token, int row) {
-    return reinterpret_cast<float4*>(p.partials + (int64_t{split} * p.tokens + token) * p.matrix.padded_rows + row);
-  }
+  static constexpr int kBatch = Rows * Tokens >= 4096 ? 4 : 1;
 
-  template <class Visit>
-  __device__ static void for_each_four(const Product& p, int from, int tokens, Visit visit) {
-    const int count = min(tokens, p.tokens - first_token() - from) * (Rows / 4);
-#pragma unroll 1
-    for (int i = threadIdx.x; i < count; i += blockDim.x) {
-      const int row = first_row() + i % (Rows / 4) * 4;
-      if (row < p.matrix.rows) visit(first_token() + from + i / (Rows / 4), row);
-    }
+  // In the epilogue a thread keeps to four rows, and steps through the tokens.
+  __device__ static int own_row() { return first_row() + threadIdx.x % (Rows / 4) * 4; }
+  __device__ static int own_token() { return threadIdx.x / (Rows / 4); }
+  __device__ static int token_step() { return blockDim.x / (Rows / 4); }
+
+  __device__ static float4* partial(const Product& p, int split, int token) {
+    return reinterpret_cast<float4*>(p.partials + (int64_t{split} * p.tokens + token) * p.matrix.padded_rows +
+                                     own_row());
   }
 };
 

@@ -6,30 +6,27 @@
 
 namespace turbo::cuda {
 
-template <class Format, int RowTiles, int TokenTiles, int StripTiles, int MaxWarps>
+template <class Format, int TokenTiles, int StripTiles>
 struct Streaming {
-  static constexpr int kRows = RowTiles * MmaTile::kRows, kTokens = TokenTiles * MmaTile::kColumns;
+  static constexpr int kRows = MmaTile::kRows, kTokens = TokenTiles * MmaTile::kColumns;
   static constexpr int kStripColumns = StripTiles * MmaTile::kDepth;
-  static constexpr int kMaxThreads = MaxWarps * kWarp, kMinBlocks = 1;
+  static constexpr int kMaxThreads = 8 * kWarp, kMinBlocks = 2;
   using Block = BlockTile<kRows, kTokens>;
   static constexpr int kSharedBytesPerWarp = kTokens * Block::kPitch * 4;
-  using Sums = MmaTile::Sums[RowTiles][TokenTiles];
+  using Sums = MmaTile::Sums[TokenTiles];
 
   struct Strip {
-    typename Format::template Strip<StripTiles> weights[RowTiles];
+    typename Format::template Strip<StripTiles> weights;
     uint4 x[StripTiles][TokenTiles];
   };
 
   __device__ static void multiply_tile(const Strip& strip, int tile, int lane, Sums& sums) {
-    uint4 b[TokenTiles][MmaTile::kBChunks];
+    uint4 a[MmaTile::kAChunks], b[MmaTile::kBChunks];
+    strip.weights.template unpack<false>(tile, a);
 #pragma unroll
-    for (int t = 0; t < TokenTiles; ++t) MmaTile::exchange(strip.x[tile][t], lane, b[t]);
-#pragma unroll
-    for (int r = 0; r < RowTiles; ++r) {
-      uint4 a[MmaTile::kAChunks];
-      strip.weights[r].template unpack<false>(tile, a);
-#pragma unroll
-      for (int t = 0; t < TokenTiles; ++t) MmaTile::multiply(sums[r][t], a, b[t]);
+    for (int t = 0; t < TokenTiles; ++t) {
+      MmaTile::exchange(strip.x[tile][t], lane, b);
+      MmaTile::multiply(sums[t], a, b);
     }
   }
 
@@ -45,16 +42,13 @@ struct Streaming {
         Sums group = {};
 #pragma unroll
         for (int tile = first; tile < first + kRun; ++tile) multiply_tile(strip, tile, lane, group);
+        float scales[MmaTile::kARows];
+        strip.weights.scales(first, scales);
 #pragma unroll
-        for (int r = 0; r < RowTiles; ++r) {
-          float scales[MmaTile::kARows];
-          strip.weights[r].scales(first, scales);
+        for (int i = 0; i < MmaTile::kSums; ++i) {
+          const float scale = MmaTile::at_sum_row(scales, lane, i);
 #pragma unroll
-          for (int i = 0; i < MmaTile::kSums; ++i) {
-            const float scale = MmaTile::at_sum_row(scales, lane, i);
-#pragma unroll
-            for (int t = 0; t < TokenTiles; ++t) sums[r][t][i] += scale * group[r][t][i];
-          }
+          for (int t = 0; t < TokenTiles; ++t) sums[t][i] += scale * group[t][i];
         }
       }
     }
@@ -65,17 +59,14 @@ struct Streaming {
     const int strips = p.matrix.padded_columns / kStripColumns;
     const int begin = Block::first_strip(strips, blockIdx.z) + warp, end = Block::first_strip(strips, blockIdx.z + 1);
 
-    const char* row_tiles[RowTiles];
+    const char* row_tile = p.matrix.row_tile(blockIdx.y);
     const half* x_rows[TokenTiles];
-#pragma unroll
-    for (int r = 0; r < RowTiles; ++r) row_tiles[r] = p.matrix.row_tile(blockIdx.y * RowTiles + r);
 #pragma unroll
     for (int t = 0; t < TokenTiles; ++t) {
       x_rows[t] = p.x_row(Block::first_token() + t * MmaTile::kColumns + MmaTile::b_column(lane));
     }
     const auto load = [&](Strip& strip, int index) {
-#pragma unroll
-      for (int r = 0; r < RowTiles; ++r) strip.weights[r].load(p.matrix, row_tiles[r], index, lane);
+      strip.weights.load(p.matrix, row_tile, index, lane);
 #pragma unroll
       for (int tile = 0; tile < StripTiles; ++tile) {
         const int column = index * kStripColumns + tile * MmaTile::kDepth + MmaTile::b_share(lane) * 8;
@@ -97,12 +88,7 @@ struct Streaming {
     }
 
 #pragma unroll
-    for (int r = 0; r < RowTiles; ++r) {
-#pragma unroll
-      for (int t = 0; t < TokenTiles; ++t) {
-        Block::stage(shared, warp * kTokens + t * MmaTile::kColumns, r * MmaTile::kRows, sums[r][t], lane);
-      }
-    }
+    for (int t = 0; t < TokenTiles; ++t) Block::stage(shared, warp * kTokens + t * MmaTile::kColumns, 0, sums[t], lane);
     __syncthreads();
     Block::drain(p, shared, warps, 0, kTokens);
     Block::merge_splits(p);

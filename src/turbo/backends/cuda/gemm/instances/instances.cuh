@@ -35,12 +35,18 @@ void add_tiled(std::vector<GemmKernel>& kernels) {
 template <class Format>
 std::vector<GemmKernel> load_gemm_kernels() {
   // A strip is as many tiles as the registers can hold twice.
-  constexpr int kStrip = Format::kGroup >= 64 ? 4 : 2;
+  constexpr bool kDense = Format::kGroup == 0;
+  constexpr int kLongStrip = Format::kGroup >= 64 ? 4 : 2, kShortStrip = Format::kBits == 4 ? 2 : 1;
   std::vector<GemmKernel> kernels;
-  add_streaming<Streaming<Format, 1, 1, Format::kBits == 16 ? 2 : kStrip, 16>>(kernels);
-  add_tiled<Tiled<Format, 1, 2, kStrip, 4, 2, 2>>(kernels);
-  add_tiled<Tiled<Format, 1, 4, kStrip, 4, 2, 1>>(kernels);
-  add_tiled<Tiled<Format, 1, 8, 2, 4, 2, 1>>(kernels);
+  add_streaming<Streaming<Format, 1, kDense ? 1 : kLongStrip>>(kernels);
+  add_streaming<Streaming<Format, 2, kShortStrip>>(kernels);
+  add_tiled<Tiled<Format, 1, 4, kShortStrip, 4, 2, 2>>(kernels);
+  add_tiled<Tiled<Format, 1, 8, kLongStrip, 4, 2, 1>>(kernels);
+  if constexpr (Format::kBits == 4) {
+    add_tiled<Tiled<Format, 1, 8, 2, 4, 1, kArch >= 80 ? 3 : 2>>(kernels);
+    // Only Ampere's tensor cores are fast enough to wait for shared memory, which two row tiles a warp halves.
+    if constexpr (kArch >= 80) add_tiled<Tiled<Format, 2, 8, 1, 4, 1, 2>>(kernels);
+  }
 #ifdef TURBO_GEMM_EXPERIMENTS
   if constexpr (Format::kGroup == 128) {
     TURBO_GEMM_EXPERIMENTS
