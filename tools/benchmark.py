@@ -48,7 +48,9 @@ def start_turbo(model: str) -> Generate:
     import turbo
 
     engine = turbo.Engine(model, device="cuda", **LIMITS)
-    return lambda prompts, new: [reply.token_ids for reply in engine.infer(prompts, max_new_tokens=new, ignore_eos=True)]
+    return lambda prompts, new: [
+        reply.token_ids for reply in engine.infer(prompts, max_new_tokens=new, ignore_eos=True)
+    ]
 
 
 def start_turbomind(model: str) -> Generate:
@@ -103,7 +105,8 @@ def measure(engine: str, model: str, workloads: list[Workload], repeats: int) ->
     startup = time.perf_counter() - start
     tokens_a_second(generate, Workload("warm-up", LIMITS["max_batch_size"], 64, 4), seed=0)
     speeds = {
-        work.name: statistics.median(tokens_a_second(generate, work, seed) for seed in range(repeats)) for work in workloads
+        work.name: statistics.median(tokens_a_second(generate, work, seed) for seed in range(repeats))
+        for work in workloads
     }
     return {"speeds": speeds, "startup": startup, "first_tokens": first_tokens}
 

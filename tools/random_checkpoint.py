@@ -59,7 +59,13 @@ def config(layers: int) -> dict[str, Any]:
         "rms_norm_eps": 1e-6,
         "bos_token_id": FIRST_SPECIAL,
         "eos_token_id": FIRST_SPECIAL + 2,
-        "quantization_config": {"quant_method": "awq", "version": "gemm", "bits": 4, "group_size": GROUP, "zero_point": True},
+        "quantization_config": {
+            "quant_method": "awq",
+            "version": "gemm",
+            "bits": 4,
+            "group_size": GROUP,
+            "zero_point": True,
+        },
     }
 
 

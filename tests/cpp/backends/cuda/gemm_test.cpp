@@ -30,7 +30,8 @@ std::vector<LinearCase> cases_for_every_kernel() {
                                                               {DType::f16, 4, 64, true},
                                                               {DType::f16, 4, 128, true}}) {
     // More than one block of rows, and columns enough to split.
-    for (const auto& [tokens, rows, columns] : {std::array{3, 38, 4224}, {13, 38, 2176}, {29, 134, 896}, {133, 262, 1152}}) {
+    for (const auto& [tokens, rows, columns] :
+         {std::array{3, 38, 4224}, {13, 38, 2176}, {29, 134, 896}, {133, 262, 1152}}) {
       cases.push_back({tokens, {{rows, columns, format}, true}, outputs[(cases.size() + cases.size() / 4) % 4]});
     }
   }

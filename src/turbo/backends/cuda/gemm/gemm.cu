@@ -82,8 +82,6 @@ std::vector<GemmChoice> Gemm::candidates(const GemmClass& products, const Launch
     for (const int64_t blocks : {tiles, int64_t{launcher.multiprocessors}, slots, 2 * slots}) {
       options.insert(std::max<int64_t>(1, std::min(blocks / tiles, most)));
     }
-    if (std::getenv("TURBO_GEMM_ALL_SPLITS"))
-      for (int64_t s = 1; s <= std::min<int64_t>(most, 3 * slots / tiles + 1); ++s) options.insert(s);
     for (const int64_t splits : options) {
       // Waves of blocks, each as long as its rounds and a few more for starting and merging, over the ideal.
       const double waves = ceil_div(tiles * splits, slots);

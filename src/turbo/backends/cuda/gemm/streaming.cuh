@@ -10,7 +10,8 @@ template <class Format, int TokenTiles, int StripTiles>
 struct Streaming {
   static constexpr int kRows = MmaTile::kRows, kTokens = TokenTiles * MmaTile::kColumns;
   static constexpr int kStripColumns = StripTiles * MmaTile::kDepth;
-  static constexpr int kMaxThreads = 8 * kWarp, kMinBlocks = 2;
+  // Volta's wider B fragments need more than the 128 registers that two of the largest blocks would leave.
+  static constexpr int kMaxThreads = 8 * kWarp, kMinBlocks = kArch == 70 ? 1 : 2;
   using Block = BlockTile<kRows, kTokens>;
   static constexpr int kSharedBytesPerWarp = kTokens * Block::kPitch * 4;
   using Sums = MmaTile::Sums[TokenTiles];

@@ -40,18 +40,13 @@ std::vector<GemmKernel> load_gemm_kernels() {
   std::vector<GemmKernel> kernels;
   add_streaming<Streaming<Format, 1, kDense ? 1 : kLongStrip>>(kernels);
   add_streaming<Streaming<Format, 2, kShortStrip>>(kernels);
-  add_tiled<Tiled<Format, 1, 4, kShortStrip, 4, 2, 2>>(kernels);
+  add_tiled<Tiled<Format, 1, 4, kShortStrip, 4, 2, kArch == 70 ? 1 : 2>>(kernels);
   add_tiled<Tiled<Format, 1, 8, kLongStrip, 4, 2, 1>>(kernels);
   if constexpr (Format::kBits == 4) {
     add_tiled<Tiled<Format, 1, 8, 2, 4, 1, kArch >= 80 ? 3 : 2>>(kernels);
     // Only Ampere's tensor cores are fast enough to wait for shared memory, which two row tiles a warp halves.
     if constexpr (kArch >= 80) add_tiled<Tiled<Format, 2, 8, 1, 4, 1, 2>>(kernels);
   }
-#ifdef TURBO_GEMM_EXPERIMENTS
-  if constexpr (Format::kGroup == 128) {
-    TURBO_GEMM_EXPERIMENTS
-  }
-#endif
   return kernels;
 }
 
