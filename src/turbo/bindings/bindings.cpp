@@ -1,7 +1,5 @@
 #include "turbo/bindings/bindings.h"
 
-#include <unistd.h>
-
 namespace turbo {
 
 DType dtype_named(const std::string& name) {
@@ -50,14 +48,6 @@ std::string describe(py::handle value) {
   } catch (const py::error_already_set& error) {
     if (!error.matches(PyExc_ValueError)) throw;
     return "a value too long to print";
-  }
-}
-
-WithoutGil::~WithoutGil() {
-  try {
-    PyEval_RestoreThread(state_);
-  } catch (...) {  // the unwinding of pthread_exit, which must neither pass a destructor nor be swallowed
-    for (;;) pause();
   }
 }
 

@@ -1,11 +1,12 @@
 // What the parts of the extension share. python/turbo/_core.pyi states what they add up to.
 #pragma once
 
+#include <cxxabi.h>
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <unistd.h>
 
-#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -43,12 +44,24 @@ py::str as_text(const std::string& text);
 // A short repr, for messages.
 std::string describe(py::handle value);
 
-// Releases the GIL. A daemon thread that comes back after the interpreter has begun to exit is put to sleep, where
-// pybind11's guard would abort the process.
+// For work that may take the GIL. Once the interpreter has begun to exit, it ends a daemon thread that does so by
+// unwinding its stack, which aborts the process if it meets a destructor. Such a thread sleeps for ever instead.
+template <class Work>
+auto or_sleep_at_exit(const Work& work) {
+  try {
+    return work();
+  } catch (abi::__forced_unwind&) {
+    for (;;) pause();
+  }
+}
+
+// Releases the GIL, as pybind11's guard does, but safely for daemon threads.
 class WithoutGil {
  public:
   WithoutGil() : state_(PyEval_SaveThread()) {}
-  ~WithoutGil();
+  ~WithoutGil() {
+    or_sleep_at_exit([this] { PyEval_RestoreThread(state_); });
+  }
   WithoutGil(const WithoutGil&) = delete;
   WithoutGil& operator=(const WithoutGil&) = delete;
 

@@ -10,14 +10,26 @@ namespace {
 
 using namespace py::literals;
 
+class WithGil {
+ public:
+  WithGil() : state_(or_sleep_at_exit(PyGILState_Ensure)) {}
+  ~WithGil() { PyGILState_Release(state_); }
+
+ private:
+  PyGILState_STATE state_;
+};
+
 // Calls a Python function, from a thread that has released the GIL. What it raises passes through the loader.
 class CallbackSource : public WeightSource {
  public:
   explicit CallbackSource(py::handle function) : function_(function) {}
 
   HostTensor read(const std::string& name) override {
-    const py::gil_scoped_acquire gil;
-    const py::object value = function_(name);
+    const WithGil gil;
+    const py::str argument(name);
+    const auto value = py::reinterpret_steal<py::object>(
+        or_sleep_at_exit([&] { return PyObject_CallOneArg(function_.ptr(), argument.ptr()); }));
+    if (!value) throw py::error_already_set();
     py::array array = py::array::ensure(value, py::array::c_style | py::detail::npy_api::NPY_ARRAY_ALIGNED_);
     if (!array) fail<ModelError>(name, ": expected an array, found ", describe(value));
     const Tensor tensor = as_tensor(array, name);
@@ -26,8 +38,8 @@ class CallbackSource : public WeightSource {
 
  private:
   static void drop(PyObject* array) {
-    const py::gil_scoped_acquire gil;
-    Py_DECREF(array);
+    const WithGil gil;
+    or_sleep_at_exit([array] { Py_DECREF(array); });
   }
 
   py::handle function_;
