@@ -62,6 +62,15 @@ struct Linear {
   float output_scale = 1;
 };
 
+// out = factor * x, or out += factor * x: how what other ranks computed reaches the residual and the logits.
+// Both tensors are strided, and may start anywhere.
+struct Scale {
+  Tensor x;          // [rows, columns] act or f32
+  float factor = 1;  // a power of two
+  bool add = false;
+  Tensor out;  // [rows, columns] f32
+};
+
 // For each head of q and k: RMS norm if it has weights, then RoPE, which turns the pairs (i, i + frequencies.columns)
 // by the fp32 product position * frequencies[i] and multiplies them by rope_scale; later dimensions pass through.
 // Then q goes to `queries`, and k and v to the cache, all padded with zeros to stored_dim.
@@ -114,6 +123,6 @@ struct Sample {
   Tensor best;
 };
 
-using Op = std::variant<BeginStep, Embed, RmsNorm, GatherColumns, Linear, RopeAndCache, Attention, Sample>;
+using Op = std::variant<BeginStep, Embed, RmsNorm, GatherColumns, Linear, Scale, RopeAndCache, Attention, Sample>;
 
 }  // namespace turbo

@@ -30,6 +30,8 @@ std::vector<Use> uses(const Linear& op) {
   return {{"x", op.x, kRead}, {"matrix", *op.matrix->storage, kRead}, {"out", op.out, kWrite}};
 }
 
+std::vector<Use> uses(const Scale& op) { return {{"x", op.x, kRead}, {"out", op.out, kWrite}}; }
+
 std::vector<Use> uses(const RopeAndCache& op) {
   return {{"qkv", op.qkv, kRead},
           {"q_norm", op.q_norm, kRead},
@@ -56,8 +58,8 @@ std::vector<Use> uses(const Sample& op) {
 }  // namespace
 
 const char* name_of(const Op& op) {
-  constexpr const char* kNames[] = {"BeginStep", "Embed",        "RmsNorm",   "GatherColumns",
-                                    "Linear",    "RopeAndCache", "Attention", "Sample"};
+  constexpr const char* kNames[] = {"BeginStep", "Embed",        "RmsNorm",   "GatherColumns", "Linear",
+                                    "Scale",     "RopeAndCache", "Attention", "Sample"};
   static_assert(std::size(kNames) == std::variant_size_v<Op>);
   return kNames[op.index()];
 }

@@ -12,7 +12,8 @@ constexpr int64_t kAlignment = 16;
 enum class Layout {
   contiguous,
   strided,
-  logits,  // strided, with rows that may start anywhere
+  logits,    // strided, with rows that may start anywhere
+  anywhere,  // likewise, and so may the first
 };
 
 class Validator {
@@ -70,6 +71,15 @@ class Validator {
     } else {
       tensor("out", op.out, op.epilogue == Epilogue::add ? DType::f32 : act_, tokens, shape.rows, Layout::strided);
     }
+  }
+
+  void operator()(const Scale& op) const {
+    const int64_t rows = op.x.rows, columns = op.x.columns;
+    within("rows", rows, limits_.tokens);
+    within("columns", columns, 1 << 24);
+    tensor("x", op.x, op.x.dtype == DType::f32 ? DType::f32 : act_, rows, columns, Layout::anywhere);
+    power_of_two("factor", op.factor);
+    tensor("out", op.out, DType::f32, rows, columns, Layout::anywhere);
   }
 
   void operator()(const RopeAndCache& op) const {
@@ -145,7 +155,7 @@ class Validator {
     check(found.dtype == dtype && found.rows == rows && found.columns == columns, role, ": expected ", expected,
           ", found ", found);
     const auto address = reinterpret_cast<uintptr_t>(found.data);
-    const int64_t alignment = is_float(dtype) ? kAlignment : size_of(dtype);
+    const int64_t alignment = is_float(dtype) && layout != Layout::anywhere ? kAlignment : size_of(dtype);
     check(address % alignment == 0, role, ": expected a start on ", alignment, " bytes, found one ",
           address % alignment, " past that");
     if (rows <= 1) return;

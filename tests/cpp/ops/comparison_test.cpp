@@ -13,6 +13,7 @@ TURBO_COMPARE_WITH_REFERENCE(EmbedOp, EmbedCheck, embed_cases());
 TURBO_COMPARE_WITH_REFERENCE(RmsNormOp, NormCheck, norm_cases());
 TURBO_COMPARE_WITH_REFERENCE(GatherColumnsOp, GatherCheck, gather_cases());
 TURBO_COMPARE_WITH_REFERENCE(LinearOp, LinearCheck, linear_cases());
+TURBO_COMPARE_WITH_REFERENCE(ScaleOp, ScaleCheck, scale_cases());
 TURBO_COMPARE_WITH_REFERENCE(AttentionOp, AttentionCheck, attention_cases());
 TURBO_COMPARE_WITH_REFERENCE(SampleOp, SampleCheck, sample_cases());
 

@@ -117,6 +117,19 @@ void launch(const Resources& cpu, const GatherColumns& op) {
   });
 }
 
+void launch(const Resources& cpu, const Scale& op) {
+  for_each_token(cpu.pool, op.x.rows, [&](int64_t token) {
+    const float* x = op.x.row<float>(token);
+    float* out = op.out.row<float>(token);
+    const float factor = op.factor;
+    if (op.add) {
+      for (int64_t i = 0; i < op.x.columns; ++i) out[i] += factor * x[i];
+    } else {
+      for (int64_t i = 0; i < op.x.columns; ++i) out[i] = factor * x[i];
+    }
+  });
+}
+
 void launch(const Resources& cpu, const RopeAndCache& op) {
   const KvCache& cache = op.cache;
   for_each_token(cpu.pool, op.qkv.rows, [&](int64_t token) {

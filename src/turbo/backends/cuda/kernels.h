@@ -17,6 +17,7 @@ void load_embed_kernels();
 // norm.cu
 void launch(const RmsNorm& op, const Launcher& launcher);
 void launch(const GatherColumns& op, const Launcher& launcher);
+void launch(const Scale& op, const Launcher& launcher);
 void load_norm_kernels();
 
 // attention/

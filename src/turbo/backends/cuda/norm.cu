@@ -8,6 +8,7 @@ namespace {
 constexpr int kMaxThreads = 1024;
 constexpr int kHeld = 4;  // vectors of a row that a thread keeps in registers
 constexpr int kGatherThreads = 256;
+constexpr int kScaleThreads = 256;
 
 __device__ float sum_of_squares(float4 x) { return x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w; }
 
@@ -68,6 +69,34 @@ __global__ void __launch_bounds__(kGatherThreads)
   out[int64_t{blockIdx.x} * pairs + pair] = {value(columns[2 * pair]), value(columns[2 * pair + 1])};
 }
 
+// A thread for each kHeld columns, which it loads together; blockIdx.x is the row.
+template <class Element>
+__global__ void __launch_bounds__(kScaleThreads)
+    scale_rows(const Element* __restrict__ x, int64_t x_stride, int columns, float factor, bool add,
+               float* __restrict__ out, int64_t out_stride) {
+  x += blockIdx.x * x_stride;
+  out += blockIdx.x * out_stride;
+  const int first = blockIdx.y * kHeld * kScaleThreads + threadIdx.x;
+  float results[kHeld];
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    const int column = first + i * kScaleThreads;
+    results[i] = column < columns ? factor * static_cast<float>(x[column]) + (add ? out[column] : 0) : 0;
+  }
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    const int column = first + i * kScaleThreads;
+    if (column < columns) out[column] = results[i];
+  }
+}
+
+template <class Element>
+void launch_scale(const Scale& op, const Launcher& launcher) {
+  launcher("Scale", scale_rows<Element>, dim3(op.x.rows, ceil_div(op.x.columns, kHeld * kScaleThreads)), kScaleThreads,
+           0, op.x.as<Element>(), op.x.stride, static_cast<int>(op.x.columns), op.factor, op.add, op.out.as<float>(),
+           op.out.stride);
+}
+
 }  // namespace
 
 void launch(const RmsNorm& op, const Launcher& launcher) {
@@ -83,9 +112,15 @@ void launch(const GatherColumns& op, const Launcher& launcher) {
            op.x.as<uint16_t>(), op.x.columns, op.columns.as<int32_t>(), pairs, op.out.as<ushort2>());
 }
 
+void launch(const Scale& op, const Launcher& launcher) {
+  op.x.dtype == DType::f32 ? launch_scale<float>(op, launcher) : launch_scale<half>(op, launcher);
+}
+
 void load_norm_kernels() {
   load_kernel(rms_norm);
   load_kernel(gather_columns);
+  load_kernel(scale_rows<float>);
+  load_kernel(scale_rows<half>);
 }
 
 }  // namespace turbo::cuda

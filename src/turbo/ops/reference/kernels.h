@@ -11,6 +11,7 @@ void run(const Embed& op);
 void run(const RmsNorm& op);
 void run(const GatherColumns& op);
 void run(const Linear& op);
+void run(const Scale& op);
 void run(const RopeAndCache& op);
 void run(const Attention& op);
 void run(const Sample& op);

@@ -24,4 +24,11 @@ void run(const GatherColumns& op) {
   }
 }
 
+void run(const Scale& op) {
+  for (int64_t row = 0; row < op.x.rows; ++row) {
+    float* out = op.out.row<float>(row);
+    for (int64_t i = 0; i < op.x.columns; ++i) out[i] = op.factor * op.x.row<float>(row)[i] + (op.add ? out[i] : 0);
+  }
+}
+
 }  // namespace turbo::reference

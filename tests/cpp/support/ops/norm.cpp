@@ -90,4 +90,35 @@ double GatherCheck::run(Backend& backend) const {
   return compare("out", compute(backend), expected_, spec_.count, [](int64_t, int64_t) { return 0.0; });
 }
 
+std::string name_of(const ScaleCase& spec) {
+  return concat(spec.rows, "x", spec.columns, spec.from_f32 ? "_f32" : "_act", spec.add ? "_add" : "_store");
+}
+
+std::vector<ScaleCase> scale_cases() {
+  return {{1, 1, true, false},    {1, 5120, false, true}, {37, 72, false, true},
+          {3, 1025, true, false}, {2, 1024, true, true},  {5, 257, false, false}};
+}
+
+ScaleCheck::ScaleCheck(const ScaleCase& spec) : spec_(spec) {
+  Random random(name_of(spec));
+  x_ = rounded(random.values(spec.rows * (spec.columns + 3), 1000));
+  before_ = random.values(spec.rows * (spec.columns + 5), 1e5f);
+  expected_ = compute(*open_reference(limits()));
+}
+
+OpLimits ScaleCheck::limits() const { return row_limits(spec_.rows, 8); }
+
+std::vector<float> ScaleCheck::compute(Backend& backend) const {
+  Rig rig(backend);
+  const Tensor x = rig.floats("x", spec_.from_f32 ? DType::f32 : rig.act(), spec_.rows, x_);
+  const Tensor out = rig.floats("out", DType::f32, spec_.rows, before_);
+  rig.run(Scale{x.slice_columns(1, spec_.columns), 128, spec_.add, out.slice_columns(3, spec_.columns)});
+  return rig.read_floats(out);
+}
+
+// The product is exact, so the sum rounds once, and alike everywhere.
+double ScaleCheck::run(Backend& backend) const {
+  return compare("out", compute(backend), expected_, spec_.columns + 5, [](int64_t, int64_t) { return 0.0; });
+}
+
 }  // namespace turbo::test

@@ -53,4 +53,29 @@ class GatherCheck {
   std::vector<int32_t> columns_;
 };
 
+struct ScaleCase {
+  int rows = 1;
+  int columns = 1;
+  bool from_f32 = false;  // or from the activation type
+  bool add = false;
+};
+
+std::string name_of(const ScaleCase& spec);
+std::vector<ScaleCase> scale_cases();
+
+// Both tensors are columns in the middle of wider tables, whose other columns must stay as they were.
+class ScaleCheck {
+ public:
+  explicit ScaleCheck(const ScaleCase& spec);
+
+  OpLimits limits() const;
+  double run(Backend& backend) const;
+
+ private:
+  std::vector<float> compute(Backend& backend) const;
+
+  ScaleCase spec_;
+  std::vector<float> x_, before_, expected_;
+};
+
 }  // namespace turbo::test
