@@ -39,14 +39,19 @@ def unreadable(path: Path, cause: OSError, error: type[Error] = ModelError) -> E
     return error(f"{path} is missing")
 
 
-def read_text(path: str | os.PathLike[str], error: type[Error] = ModelError) -> str:
-    """Reads UTF-8, or the UTF-16 of Windows editors. Drops a byte order mark, and ends every line with "\\n"."""
-    path = typed_path(path)
+def read_bytes(path: Path, error: type[Error] = ModelError) -> bytes:
     try:
         data = path.read_bytes()
     except OSError as cause:
         raise unreadable(path, cause, error) from None
     refuse_lfs_pointer(path, data, error)
+    return data
+
+
+def read_text(path: str | os.PathLike[str], error: type[Error] = ModelError) -> str:
+    """Reads UTF-8, or the UTF-16 of Windows editors. Drops a byte order mark, and ends every line with "\\n"."""
+    path = typed_path(path)
+    data = read_bytes(path, error)
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
     try:
         text = data.decode(encoding)

@@ -6,6 +6,7 @@ from pathlib import Path
 from turbo.convert.model import Model
 from turbo.convert.spec import GROUPS, ModelSpec
 from turbo.errors import Error, ModelError
+from turbo.files import read_text
 
 DEFAULT_TEXT = Path(__file__).with_name("calibration.txt")
 
@@ -40,9 +41,11 @@ def calibrate(model: Model, text: str, group: int | None, scratch: Path) -> Path
     from auto_round import AutoRound
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+    source = scratch / "dense"
+    _mirror(model, source)
     try:
-        config = AutoConfig.from_pretrained(model.folder, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except (OSError, ValueError) as cause:
         raise ModelError(
             f"AWQ runs the model in transformers, which cannot load {model.folder} as it is: "
@@ -50,11 +53,11 @@ def calibrate(model: Model, text: str, group: int | None, scratch: Path) -> Path
         ) from None
     samples = _samples(tokenizer(text, verbose=False)["input_ids"], min(_SAMPLE_TOKENS, model.context))
     with model.weights():
-        pass  # downloads them, and refuses what the converter would refuse after an hour of calibration
+        _mirror(model, source)  # they are downloaded now, and their headers are good
 
     try:
         quantizer = AutoRound(
-            AutoModelForCausalLM.from_pretrained(model.folder, config=config, dtype="auto", trust_remote_code=False),
+            AutoModelForCausalLM.from_pretrained(source, config=config, dtype="auto", trust_remote_code=False),
             tokenizer=tokenizer,
             scheme="W4A16",
             sym=False,
@@ -68,10 +71,23 @@ def calibrate(model: Model, text: str, group: int | None, scratch: Path) -> Path
             enable_torch_compile=False,
             trust_remote_code=False,
         )
-        quantizer.quantize_and_save(str(scratch), format="auto_awq")
+        quantizer.quantize_and_save(str(scratch / "awq"), format="auto_awq")
     except (RuntimeError, ValueError) as cause:
         raise ModelError(f"auto-round could not quantise {model.folder}: {cause}") from cause
-    return next(scratch.rglob("config.json")).parent  # auto-round makes a folder of its own naming
+    return next(scratch.glob("awq/**/config.json")).parent  # auto-round makes a folder of its own naming
+
+
+def _mirror(model: Model, mirror: Path) -> None:
+    """Links to the model's files, with its JSON rewritten as plain UTF-8: transformers reads no other."""
+    mirror.mkdir(parents=True, exist_ok=True)
+    for path in model.folder.iterdir():
+        target = mirror / path.name
+        if target.is_symlink() or target.exists():
+            continue
+        if path.suffix == ".json" and (path.name in model.companions or path.name.endswith(".index.json")):
+            target.write_text(read_text(path), encoding="utf-8")
+        else:
+            target.symlink_to(path)
 
 
 def _samples(ids: list[int], length: int) -> list[list[int]]:

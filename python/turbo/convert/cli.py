@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
     if out.resolve() == model.folder.resolve():
         raise Error(f"{out} is the model's own folder: name another to write")
     with _cleaning_up_on_termination(), staged(out) as folder:
-        stored = open_model(calibrate(model, text, args.group_size, folder.with_name("awq"))) if awq else model
+        stored = open_model(calibrate(model, text, args.group_size, folder.with_name("calibration"))) if awq else model
         with stored.weights() as weights:
             write_model(folder, weights, stored.format, model.companions)
     print(f"Wrote {out}")

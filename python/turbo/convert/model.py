@@ -10,7 +10,7 @@ from turbo.convert.converted import MANIFEST, ConvertedModel
 from turbo.convert.fields import Fields
 from turbo.convert.huggingface import HuggingFaceModel
 from turbo.convert.quantize import MODES, quantized_spec, quantized_weights
-from turbo.convert.sources import Source, find_source
+from turbo.convert.sources import TEMPLATES, Source, find_source
 from turbo.convert.spec import ModelSpec
 from turbo.convert.storage import open_checkpoint
 from turbo.convert.tensors import Weights
@@ -55,9 +55,13 @@ class Model:
             raise ModelError(f"{self.folder} is already quantised, and quantize={quantize} is for dense models")
 
         wanted = _COMPANIONS + (() if "tokenizer.json" in source.names else _OLDER_TOKENIZERS)
-        self.companions: list[Path] = [source.fetch(name) for name in wanted if name in source.names]
+        self.companions: dict[str, Path] = {
+            name: source.fetch(name)
+            for name in sorted(source.names)
+            if name in wanted or name.startswith(f"{TEMPLATES}/")
+        }
         path = self.folder / "generation_config.json"
-        generation = Fields.read(path) if path in self.companions else Fields({}, path)
+        generation = Fields.read(path) if path.name in self.companions else Fields({}, path)
         self.generation_defaults: dict[str, Any] = generation.values
         ends = config.token_ids("eos_token_id") + generation.token_ids("eos_token_id")
         self.end_token_ids: list[int] = sorted({end for end in ends if 0 <= end < spec.vocabulary})

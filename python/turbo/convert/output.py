@@ -16,6 +16,7 @@ from turbo.convert.fields import Fields
 from turbo.convert.storage import SAFETENSORS_DTYPES
 from turbo.convert.tensors import Tensor, Weights
 from turbo.errors import Error, ModelError
+from turbo.files import read_bytes
 
 
 @contextmanager
@@ -40,17 +41,18 @@ def staged(out: Path) -> Iterator[Path]:
         raise Error(f"{full}cannot write {out}: {cause.strerror or cause}") from None
 
 
-def write_model(folder: Path, weights: Weights, source_format: str, companions: list[Path]) -> None:
+def write_model(folder: Path, weights: Weights, source_format: str, companions: dict[str, Path]) -> None:
     needed, free = sum(tensor.bytes for tensor in weights.tensors.values()), shutil.disk_usage(folder).free
     if needed > free:
         raise OSError(errno.ENOSPC, f"it needs {needed / 2**20:,.0f} MiB of space, and {free / 2**20:,.0f} MiB is free")
-    for path in companions:
-        shutil.copyfile(path, folder / path.name)
+    for name, path in companions.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(read_bytes(path))
     _write_safetensors(folder / WEIGHTS, weights.tensors)
-    model = ConvertedModel(weights.spec, source_format, sorted(path.name for path in folder.iterdir()))
+    model = ConvertedModel(weights.spec, source_format, [*companions, WEIGHTS])
     (folder / MANIFEST).write_text(json.dumps(model.manifest(), indent=1) + "\n", encoding="utf-8")
-    for path in folder.iterdir():
-        with path.open("rb") as file:
+    for name in (*model.files, MANIFEST):
+        with (folder / name).open("rb") as file:
             os.fsync(file.fileno())
 
 
@@ -82,11 +84,14 @@ def _check_replaceable(out: Path) -> None:
     if out.is_mount() or out == Path.cwd():
         raise Error(f"{out} is {'a mount point' if out.is_mount() else 'the current folder'}: name a new one inside it")
     try:
-        own = {MANIFEST, *ConvertedModel.read(Fields.read(out / MANIFEST)).files}
+        own = {out / name for name in (MANIFEST, *ConvertedModel.read(Fields.read(out / MANIFEST)).files)}
     except ModelError:
         own = set()
-    if foreign := sorted(path.name for path in out.iterdir() if path.name not in own or path.is_dir()):
-        raise Error(f"{out} exists and holds {foreign[0]}, which turbo did not write: name a new or empty folder")
+    own_folders = {path.parent for path in own}
+    for path in out.rglob("*"):
+        if path not in (own_folders if path.is_dir() else own):
+            name = path.relative_to(out)
+            raise Error(f"{out} exists and holds {name}, which turbo did not write: name a new or empty folder")
 
 
 @contextmanager

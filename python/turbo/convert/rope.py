@@ -35,7 +35,8 @@ class Rope:
             theta *= stretch ** (self.dimensions / (self.dimensions - 2))
         exponents = np.arange(0, self.dimensions, 2, dtype=np.float32) / self.dimensions
         periods = (theta ** exponents.astype(np.float64)).astype(np.float32)
-        plain = np.reciprocal(periods)
+        plain = 1 / periods
+        scaled: NDArray[np.floating]
         if self.kind == "linear":
             scaled = plain / self.factor
         elif self.kind == "llama3":

@@ -11,6 +11,8 @@ from pathlib import Path
 from turbo.errors import ModelError
 from turbo.files import typed_path
 
+TEMPLATES = "additional_chat_templates"  # the only subfolder that belongs to a model
+
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _HUB_TIMEOUT = 10  # seconds before the cache is tried instead
 _LISTING = "the list of files"
@@ -25,6 +27,7 @@ class Source:
         self.folder = folder
         try:
             self.names = {path.name for path in folder.iterdir()}
+            self.names |= {f"{TEMPLATES}/{path.name}" for path in folder.glob(f"{TEMPLATES}/*.jinja")}
         except OSError as cause:
             raise ModelError(f"cannot read the folder {folder}: {cause.strerror}") from None
 
@@ -65,7 +68,7 @@ class HubSource(Source):
             raise ModelError(f"{repository} has no config.json" + (": GGUF files are not supported" if gguf else ""))
         # Asking by the revision's name, not its commit, records the commit for a later start without the hub.
         self.folder = self._download("config.json", revision).parent
-        self.names = {name for name in names if "/" not in name}
+        self.names = {name for name in names if "/" not in name or Path(name).parent == Path(TEMPLATES)}
 
     def fetch(self, name: str) -> Path:
         if (self.folder / name).exists():

@@ -1,3 +1,4 @@
+import json
 import sys
 
 import numpy as np
@@ -14,6 +15,7 @@ from turbo.errors import ModelError
 def test_awq_gives_a_four_bit_model_that_answers_like_the_dense_one(tmp_path):
     pytest.importorskip("auto_round")
     dense = write_checkpoint(tmp_path / "model", dtype="float16", num_hidden_layers=1, hidden_size=192)
+    (dense.folder / "config.json").write_text(json.dumps(dense.config), encoding="utf-8-sig")
     (tmp_path / "text").write_text("The ferry was late again.\r\n" * 3, encoding="utf-16")
     assert main([str(dense.folder), str(tmp_path / "out"), "--quantize=awq", f"--calibration={tmp_path}/text"]) == 0
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "out", "text"]

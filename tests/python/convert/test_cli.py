@@ -87,6 +87,21 @@ def test_nothing_that_turbo_did_not_write_is_overwritten(model, tmp_path, capsys
     assert contents(tmp_path) == before
 
 
+def test_additional_templates_travel_but_a_users_own_are_not_overwritten(model, tmp_path):
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
+    assert convert(model, tmp_path / "out") == convert(model, tmp_path / "out") == 0
+    assert (tmp_path / "out" / "additional_chat_templates" / "tool_use.jinja").read_text() == "tools"
+    (tmp_path / "out" / "additional_chat_templates" / "mine.jinja").touch()
+    assert convert(model, tmp_path / "out") == 1
+
+
+def test_a_tokenizer_that_git_lfs_has_not_fetched_is_not_copied(model, tmp_path, capsys):
+    (model / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert convert(model, tmp_path / "out") == 1
+    assert "tokenizer.json is a Git LFS pointer" in capsys.readouterr().err
+
+
 def test_a_file_that_is_added_during_a_conversion_is_kept(tmp_path):
     (tmp_path / "out").mkdir()
     with pytest.raises(Error, match=r"holds notes\.txt"), output.staged(tmp_path / "out"):

@@ -11,8 +11,8 @@ from turbo.convert.cli import main
 IDS = np.random.default_rng(0).integers(TOKENS, size=70).tolist()
 
 # The root mean square of the error, relative to the logits'. Each rounding of activations adds an independent error:
-# 2^-p / sqrt(12) with p significant bits, or 1/127 of a group's largest (about 2.4 deviations) over sqrt(12). Two layers
-# and a head round about 16 times; the bounds are twice the sum. Every back end keeps its KV cache in fp16.
+# 2^-p / sqrt(12) with p significant bits, or 1/127 of a group's largest (about 2.4 deviations) over sqrt(12). Two
+# layers and a head round about 16 times; the bounds are twice the sum. Every back end keeps its KV cache in fp16.
 FLOAT16, BFLOAT16, INT8 = (2 * 16**0.5 * step / 12**0.5 for step in (2**-10, 2**-7, 2.4 / 127))
 
 
