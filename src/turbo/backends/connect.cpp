@@ -1,8 +1,7 @@
 #include "turbo/backends/connect.h"
 
-#include <cstdlib>
-#include <set>
-
+#include "turbo/backends/nccl/connect.h"
+#include "turbo/backends/nccl/environment.h"
 #include "turbo/backends/rehearsal.h"
 #include "turbo/core/error.h"
 #include "turbo/ops/host_transport.h"
@@ -10,10 +9,7 @@
 namespace turbo {
 
 void prepare_to_connect(const std::vector<int>& ordinals) {
-  // Streams that share one of the card's queues run in turn, so one rank's collective would wait for ever for
-  // another's.
-  if (std::set(ordinals.begin(), ordinals.end()).size() < ordinals.size())
-    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
+  if (ordinals.size() > 1) nccl::set_environment(ordinals);
 }
 
 std::unique_ptr<Group> connect(const std::vector<Backend*>& backends, const ConnectOptions& options) {
@@ -21,7 +17,7 @@ std::unique_ptr<Group> connect(const std::vector<Backend*>& backends, const Conn
   for (const Backend* backend : backends) {
     require(backend->kind() == backends[0]->kind(), "cannot connect ", backends[0]->name(), " with ", backend->name());
   }
-  require<DeviceError>(backends[0]->kind() != BackendKind::cuda, "this build cannot connect several cards");
+  if (backends[0]->kind() == BackendKind::cuda) return nccl::connect_cards(backends, find_cards().cards, options);
   auto group = std::make_unique<Group>(backends, make_host_transport(static_cast<int>(backends.size())));
   rehearse(*group, backends, {64}, options.deadline);
   return group;

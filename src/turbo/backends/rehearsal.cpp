@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <deque>
 
 #include "turbo/core/error.h"
 #include "turbo/core/transfer.h"
@@ -98,11 +99,13 @@ class Rehearsal {
 
 void rehearse(Group& group, const std::vector<Backend*>& backends, const std::vector<int64_t>& sizes,
               std::chrono::milliseconds deadline) {
+  // Their memory is freed once all ranks are done: after an abort, a peer may still be writing to it.
+  std::deque<Rehearsal> rehearsals;
+  for (int rank = 0; rank < group.size(); ++rank) rehearsals.emplace_back(group, rank, *backends[rank]);
   const Group::Watch watch = group.watch("the first collective", deadline);
   group.on_each_rank([&](int rank) {
-    Rehearsal rehearsal(group, rank, *backends[rank]);
-    rehearsal.run(DType::f32, sizes.front());
-    for (const int64_t size : sizes) rehearsal.run(DType::f16, size);
+    rehearsals[rank].run(DType::f32, sizes.front());
+    for (const int64_t size : sizes) rehearsals[rank].run(DType::f16, size);
   });
   group.check();
 }
