@@ -13,6 +13,8 @@ import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, TypeVar
 
+import numpy as np
+
 from turbo.errors import Error
 
 Check = Callable[[Any], Any]
@@ -55,7 +57,7 @@ def checked_copy(kind: type[T], config: T | None, fields: Mapping[str, Any]) -> 
     if config is None:
         return kind(**fields)
     if not isinstance(config, kind):
-        raise kind._error(f"expected a turbo.{kind.__name__} or None, not {reprlib.repr(config)}")
+        raise kind._error(f"expected a turbo.{kind.__name__} or None, not {shown(config)}")
     return dataclasses.replace(config, **fields)
 
 
@@ -102,7 +104,7 @@ def number(low: float, high: float, ends: str = "[]") -> Check:
 
 
 def flag(value: Any) -> bool:
-    if not isinstance(value, numbers.Integral) or value not in (0, 1):
+    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
         raise ValueError("True or False")
     return bool(value)
 

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from turbo import _core
+from turbo._fields import shown
 from turbo._reply import Reply
 from turbo._runtime import Runtime
 from turbo.config import GenerationConfig
@@ -22,10 +23,6 @@ _TOP_K = 50
 _SMALLEST = 1e-9  # of temperature and top_p: as good as greedy, and well within fp32
 
 
-class PromptTooLongError(RequestError):
-    """The session has no room for the prompt and a reply."""
-
-
 class Job(NamedTuple):
     request: _core.Request
     reply: Reply
@@ -35,7 +32,7 @@ def generation_job(
     runtime: Runtime, prompt: Prompt, config: GenerationConfig, options: PromptOptions, index: int = 0
 ) -> Job:
     """`config` has been checked by itself."""
-    ids, is_chat = runtime.prompts.encode(prompt, options)
+    ids, continues = runtime.prompts.encode(prompt, options)
     _check_prompt(runtime, ids, reply_tokens=1)
     room = runtime.plan.session_len - len(ids)
     stop_ids, stop_strings = _stops(runtime, config)
@@ -51,7 +48,7 @@ def generation_job(
     _set_sampling(request, config, runtime.token_limit)
 
     reply = Reply(
-        Detokenizer(runtime.tokenizer, skip_special=config.skip_special_tokens, starts_text=is_chat),
+        Detokenizer(runtime.tokenizer, skip_special=config.skip_special_tokens, starts_text=not continues),
         StopStrings(stop_strings, include=config.include_stop_str_in_output) if stop_strings else None,
         stop_ids=stop_ids,
         include_stop=config.include_stop_str_in_output,
@@ -78,7 +75,7 @@ def _check_prompt(runtime: Runtime, ids: list[int], reply_tokens: int) -> None:
     if not ids:
         raise RequestError("the prompt is empty")
     if len(ids) + reply_tokens > runtime.plan.session_len:
-        raise PromptTooLongError(
+        raise RequestError(
             f"the prompt is too long: it has {len(ids)} tokens, and session_len allows "
             f"{runtime.plan.session_len} for a prompt and its reply together"
         )
@@ -89,7 +86,7 @@ def _check_ids(runtime: Runtime, name: str, ids: Collection[int]) -> None:
     for token in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= token < runtime.vocabulary:
             raise RequestError(
-                f"{name} holds the token id {token}, out of range for a vocabulary of {runtime.vocabulary}"
+                f"{name} holds the token id {shown(token)}, out of range for a vocabulary of {runtime.vocabulary}"
             )
 
 

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 import os
-import reprlib
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from turbo import _core
-from turbo._fields import checked_copy
+from turbo._fields import checked_copy, shown
 from turbo._inbox import Inbox, LoopInbox, wait_for
 from turbo._reply import Response
 from turbo._request import Job, generation_job, logits_request
@@ -71,7 +70,7 @@ class Engine:
 
     def _start(self, model: str | os.PathLike[str], config: EngineConfig, template: ChatTemplateConfig) -> None:
         if not isinstance(model, str | os.PathLike):
-            raise Error(f"model must be a hub id or a folder, not {reprlib.repr(model)}")
+            raise Error(f"model must be a hub id or a folder, not {shown(model)}")
         self._runtime = Runtime(model, config, template)
         self._loops: weakref.WeakValueDictionary[asyncio.AbstractEventLoop, LoopInbox] = weakref.WeakValueDictionary()
 
@@ -201,7 +200,7 @@ class Engine:
         """Raises for what is wrong with the call as a whole, and leaves what is wrong with a row to that row."""
         self._runtime.check_open()
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-            raise RequestError(f"prompts must be a list of prompts, not {reprlib.repr(prompts)}")
+            raise RequestError(f"prompts must be a list of prompts, not {shown(prompts)}")
         prompts = list(prompts)
         if not isinstance(configs, Sequence):
             shared = checked_copy(GenerationConfig, configs, fields)

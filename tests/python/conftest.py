@@ -48,6 +48,6 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def engine(tiny, device):
-    """An engine of `tiny` on each device."""
-    with turbo.Engine(tiny, device=device, session_len=256, max_batch_size=4, threads=1) as engine:
+    """An engine of `tiny` on each device. It stays open, so it leaves the card's memory to other tests."""
+    with turbo.Engine(tiny, device=device, session_len=256, max_batch_size=4, cache_tokens=1024, threads=1) as engine:
         yield engine

@@ -53,6 +53,7 @@ def test_a_reply_is_clamped_to_what_the_session_has_left(engine, limit):
         ([1, VOCABULARY], {}, f"{VOCABULARY}, out of range"),
         ([-1], {}, "-1, out of range"),
         ([2**70], {}, "out of range"),
+        ([10**5000], {}, "out of range"),
         ([1] * 300, {}, "300 tokens.*256"),
         ([1] * 256, {}, "256 tokens.*256"),
         ([1], {"temperature": math.nan}, "temperature"),

@@ -110,7 +110,7 @@ def test_a_dropped_engine_is_freed_once_its_streams_end(model):
 
 def test_changing_the_files_after_loading_harms_nothing(tmp_path, tiny, device):
     folder = write_checkpoint(tmp_path, "qwen3", dtype="float16").folder
-    fields = {"device": device, "session_len": 64, "max_batch_size": 1}
+    fields = {"device": device, "session_len": 64, "max_batch_size": 1, "cache_tokens": 64}
     with Engine(tiny, **fields) as untouched, Engine(folder, **fields) as engine:
         for file in folder.iterdir():
             file.write_bytes(b"")

@@ -11,7 +11,7 @@ from typing import Any
 from turbo.cli.flags import add_engine_arguments, engine_config
 from turbo.config import ChatTemplateConfig, GenerationConfig
 from turbo.engine import Engine
-from turbo.errors import Error, RequestError
+from turbo.errors import RequestError
 from turbo.text.prompt import PromptOptions
 
 logger = logging.getLogger(__name__)
@@ -124,7 +124,7 @@ def _print_reply(engine: Engine, prompt: str | Messages, config: GenerationConfi
             text += piece.text
     print(flush=True)
     if piece.finish_reason == "error":
-        raise Error(piece.error_message)
+        raise RequestError(piece.error_message)
     if piece.finish_reason == "length":
         limit = "--max-new-tokens" if piece.generate_token_len == config.max_new_tokens else "the end of the context"
         logger.warning("the reply was cut off after %d tokens, by %s", piece.generate_token_len, limit)

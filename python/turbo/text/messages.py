@@ -1,10 +1,10 @@
 """OpenAI-style messages, checked and brought to the one form that every chat template takes."""
 
 import json
-import reprlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from turbo._fields import shown
 from turbo.errors import RequestError
 
 Message = dict[str, Any]  # "role" and "content" are strings
@@ -43,10 +43,10 @@ def _append(message: Message, more: Message) -> None:
 
 def _message(given: Any, where: str) -> Message:
     if not isinstance(given, Mapping):
-        raise RequestError(f"{where} must be a dict with a role and content, not {reprlib.repr(given)}")
+        raise RequestError(f"{where} must be a dict with a role and content, not {shown(given)}")
     role = given.get("role")
     if not isinstance(role, str) or role not in _ROLES:
-        raise RequestError(f"{where}.role must be one of {', '.join(_ROLES)}, not {reprlib.repr(role)}")
+        raise RequestError(f"{where}.role must be one of {', '.join(_ROLES)}, not {shown(role)}")
 
     # Templates ask whether a key is there, and clients send null for what is not.
     message = {key: value for key, value in given.items() if value is not None and key != "tool_calls"}
@@ -54,7 +54,7 @@ def _message(given: Any, where: str) -> Message:
     message["content"] = _content(message.get("content", "" if role == "assistant" else None), f"{where}.content")
     if calls := given.get("tool_calls"):
         if not isinstance(calls, list | tuple):
-            raise RequestError(f"{where}.tool_calls must be a list, not {reprlib.repr(calls)}")
+            raise RequestError(f"{where}.tool_calls must be a list, not {shown(calls)}")
         message["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)]
     return message
 
@@ -63,7 +63,7 @@ def _content(content: Any, where: str) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
-        raise RequestError(f"{where} must be a string or a list of parts, not {reprlib.repr(content)}")
+        raise RequestError(f"{where} must be a string or a list of parts, not {shown(content)}")
     return "".join(_part(part, f"{where}[{i}]") for i, part in enumerate(content))
 
 
@@ -73,10 +73,10 @@ def _part(part: Any, where: str) -> str:
     if isinstance(part, Mapping):
         kind, text = part.get("type", "text"), part.get("text")
         if kind not in _TEXT_PARTS:
-            raise RequestError(f"{where} has the type {reprlib.repr(kind)}, and turbo supports only text so far")
+            raise RequestError(f"{where} has the type {shown(kind)}, and turbo supports only text so far")
         if isinstance(text, str):
             return text
-    raise RequestError(f"{where} must be like {{'type': 'text', 'text': '...'}}, not {reprlib.repr(part)}")
+    raise RequestError(f"{where} must be like {{'type': 'text', 'text': '...'}}, not {shown(part)}")
 
 
 def _tool_call(call: Any, where: str) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Any form of prompt to token ids."""
 
-import reprlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from turbo._fields import is_integer
+from turbo._fields import is_integer, shown
 from turbo.config import ChatTemplateConfig
 from turbo.errors import RequestError
 from turbo.text.chat_template import Tools, choose_template
@@ -28,7 +27,7 @@ class PromptOptions(NamedTuple):
 
 class Encoded(NamedTuple):
     ids: list[int]
-    is_chat: bool  # the reply is a message of its own, and does not continue the prompt's text
+    continues: bool  # the reply goes on from the user's own text, and is not a message of its own
 
 
 class PromptEncoder:
@@ -52,14 +51,14 @@ class PromptEncoder:
         if options.tools:
             raise RequestError("tools go through the chat template, so the prompt must be messages or a user's turn")
         ids = self._tokenizer.encode(prompt, add_bos=True) if isinstance(prompt, str) else token_ids(prompt)
-        return Encoded(ids, is_chat=False)
+        return Encoded(ids, continues=True)
 
     def _encode_chat(self, given: Sequence[Any], options: PromptOptions) -> Encoded:
         tools, variables = options.tools, options.chat_template_kwargs
         if tools is not None and not (isinstance(tools, list | tuple) and all(isinstance(t, Mapping) for t in tools)):
-            raise RequestError(f"tools must be a list of dicts, not {reprlib.repr(tools)}")
+            raise RequestError(f"tools must be a list of dicts, not {shown(tools)}")
         if variables is not None and not (isinstance(variables, Mapping) and all(type(k) is str for k in variables)):
-            raise RequestError(f"chat_template_kwargs must be a dict of names, not {reprlib.repr(variables)}")
+            raise RequestError(f"chat_template_kwargs must be a dict of names, not {shown(variables)}")
 
         messages = normalize(given)
         if self._meta_instruction and messages[0]["role"] != "system":
@@ -67,7 +66,8 @@ class PromptEncoder:
         template = self._tool_template if tools else self._template
         text = template.render(messages, tools or None, variables or {})
         ids = self._tokenizer.encode(text, add_bos=not template.writes_bos)
-        return Encoded(ids, is_chat=not text.endswith(messages[-1]["content"] or "\0"))
+        last = messages[-1]["content"]
+        return Encoded(ids, continues=bool(last) and text.endswith(last))
 
 
 def token_ids(prompt: Any) -> list[int]:
@@ -79,5 +79,5 @@ def token_ids(prompt: Any) -> list[int]:
         if all(map(is_integer, ids)):
             return [int(token) for token in ids]
     raise RequestError(
-        f"a prompt must be a string, a list of messages or a flat list of integer token ids, not {reprlib.repr(prompt)}"
+        f"a prompt must be a string, a list of messages or a flat list of integer token ids, not {shown(prompt)}"
     )

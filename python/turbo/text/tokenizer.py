@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from turbo import files
-from turbo.text.vocabulary import open_vocabulary
+from turbo.errors import RequestError
+from turbo.text.vocabulary import Vocabulary, open_vocabulary
 
 
 def well_formed(text: str) -> str:
@@ -24,7 +25,7 @@ class Tokenizer:
         self._vocabulary = open_vocabulary(folder, self.settings)
         self.token_limit = self._vocabulary.limit
         self.adds_space = self._vocabulary.adds_space
-        self.spell: Callable[[int], bytes] = functools.cache(self._spell)
+        self.spell: Callable[[int], bytes] = functools.cache(functools.partial(_spell, self._vocabulary))
 
         # "eos_token": "</s>" and the like.
         self.named_tokens: dict[str, str] = {}
@@ -44,7 +45,10 @@ class Tokenizer:
     def encode(self, text: str, *, add_bos: bool) -> list[int]:
         """With `add_bos`, a model that expects a BOS gets one, unless the text brings its own."""
         bos = self.named_tokens.get("bos_token")
-        return self._vocabulary.encode(well_formed(text), add_bos and not (bos and text.startswith(bos)))
+        try:
+            return self._vocabulary.encode(well_formed(text), add_bos and not (bos and text.startswith(bos)))
+        except Exception as problem:  # tokenizers raises nothing narrower
+            raise RequestError(f"the model's tokenizer cannot encode the text: {problem}") from None
 
     def single_tokens(self, word: str) -> set[int]:
         """The tokens that spell the whole word, with or without a space before it."""
@@ -54,7 +58,8 @@ class Tokenizer:
         candidates += self.encode(" " + word, add_bos=False)
         return {token for token in candidates if token is not None and self.spell(token) in spellings}
 
-    def _spell(self, token: int) -> bytes:
-        """The bytes that a token stands for, which need not be whole characters."""
-        added = self._vocabulary.added.get(token)
-        return added.text.encode() if added else self._vocabulary.spell(token)
+
+def _spell(vocabulary: Vocabulary, token: int) -> bytes:
+    """The bytes that a token stands for, which need not be whole characters."""
+    added = vocabulary.added.get(token)
+    return added.text.encode() if added else vocabulary.spell(token)

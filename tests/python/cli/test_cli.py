@@ -10,7 +10,7 @@ import pytest
 from support.checkpoints import ABSENT, edit_json, write_checkpoint, write_json
 from support.engines import answer, python, run, write_long_winded
 
-from turbo import Engine, EngineConfig
+from turbo import Engine, EngineConfig, _core
 from turbo.cli import _parser, _with_dashes, main
 from turbo.cli.flags import engine_config
 
@@ -150,7 +150,7 @@ def test_a_closed_pipe_is_quiet(tmp_path):
             chat.kill()
 
 
-def test_bench_counts_the_bytes_that_a_token_reads(turbo, tmp_path):
+def test_bench_counts_the_bytes_that_a_token_reads(turbo, tmp_path, monkeypatch):
     """An untied model reads its head and a tied one its embedding, so they come to the same."""
     sizes = []
     for tied in (False, True):
@@ -161,6 +161,9 @@ def test_bench_counts_the_bytes_that_a_token_reads(turbo, tmp_path):
         assert status == 0
         assert re.search(r"(?s)on cpu.*prefill .* tokens/s.*decode .* tokens/s.*GB/s.*\d%", out)
         sizes.append(float(re.search(r"([\d.]+) MB", out)[1]))
+        monkeypatch.setattr(_core.Backend, "read_bandwidth", lambda _: 1e8)  # measuring it once is slow enough
+    speed, share = (float(re.search(p, out)[1].replace(",", "")) for p in (r"decode +([\d,.]+)", r"(\d+)%"))
+    assert share == pytest.approx(speed * sizes[-1], rel=0.03, abs=1)
     stored = sum(2 * tensor.size for tensor in model.weights.values())
     assert sizes == pytest.approx([stored / 1e6] * 2, abs=0.1)
 

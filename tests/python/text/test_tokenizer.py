@@ -1,9 +1,10 @@
 import json
 
 import pytest
+import tokenizers
 from support.vocabularies import CORPUS, write_byte_fallback, write_byte_level, write_sentencepiece, write_settings
 
-from turbo import ModelError
+from turbo import ModelError, RequestError
 from turbo.text.tokenizer import Tokenizer
 
 LAYOUTS = [write_byte_level, write_byte_fallback, write_sentencepiece]
@@ -60,6 +61,22 @@ def test_internlm2s_sentencepiece_loads_without_its_remote_code(tmp_path):
     ids = tokenizer.encode("<|im_start|>user\n你好 😀<img><|im_end|>\n", add_bos=True)
     assert ids == [1, 3, *model.encode("user\n你好 😀"), 350, 4, *model.encode("\n")]
     assert (tokenizer.token_limit, tokenizer.eos_id, tokenizer.spell(4)) == (351, 2, b"<|im_end|>")
+
+
+def test_a_nul_piece_like_internlm2s_is_accepted(tmp_path):
+    write_sentencepiece(tmp_path)
+    write_settings(tmp_path)
+    with (tmp_path / "tokenizer.model").open("ab") as model:
+        model.write(b"\x0a\x03\x0a\x01\x00")  # {pieces: {piece: "\0"}}
+    tokenizer = Tokenizer(tmp_path)
+    assert b"".join(map(tokenizer.spell, tokenizer.encode("a\0b", add_bos=False))) == b"a\0b"
+    assert tokenizer.token_limit == 351
+
+
+def test_text_that_the_tokenizer_cannot_encode_is_a_request_error(tmp_path):
+    tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0})).save(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(RequestError, match="cannot encode"):
+        Tokenizer(tmp_path).encode("b", add_bos=False)
 
 
 @pytest.mark.parametrize(("legacy", "spelt"), [(True, b" the</s> the"), (False, b" the</s>the")])
