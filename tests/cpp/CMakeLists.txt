@@ -27,6 +27,11 @@ foreach(layer core ops backends weights cache models engine)
   set_tests_properties(${layer} PROPERTIES ENVIRONMENT TURBO_CHECK=1)
 endforeach()
 
+add_library(fake_nccl MODULE fakes/nccl.cpp)
+target_include_directories(fake_nccl PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(fake_nccl PRIVATE turbo_ops)
+add_dependencies(test_backends fake_nccl)
+
 if(TARGET turbo_cpu_avx2)
   add_test(NAME avx2_symbols COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=avx2 -DLIBRARY=$<TARGET_FILE:turbo_cpu_avx2>
                                      -P ${CMAKE_CURRENT_SOURCE_DIR}/backends/cpu/own_symbols.cmake)
