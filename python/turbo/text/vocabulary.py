@@ -125,8 +125,7 @@ class _SentencePiece:
     def __init__(self, file: Path, settings: Mapping[str, Any]) -> None:
         from sentencepiece import SentencePieceProcessor
 
-        proto = file.read_bytes()
-        files.refuse_lfs_pointer(file, proto)
+        proto = files.read_bytes(file)
         if not proto:
             raise ModelError(f"{file} is empty")
         self._model = self._after_added = SentencePieceProcessor(model_proto=proto)
