@@ -9,7 +9,7 @@ ROOT = Path(__file__).resolve().parents[2]
 RUNTIME, PACKAGE = ROOT / "src" / "turbo", ROOT / "python" / "turbo"
 
 # Each may use itself and those before it.
-CPP_LAYERS = ["core", "ops", "backends", "weights", "cache", "models", "engine", "bindings"]
+CPP_LAYERS = ["core", "ops", "check", "backends", "weights", "cache", "models", "engine", "bindings"]
 PYTHON_LAYERS = [
     *("errors", "_core", "files", "convert", "_fields", "config", "text"),
     *("_device", "_runtime", "_reply", "_request", "_inbox", "engine", "pipeline", "cli", "__init__", "__main__"),
@@ -72,4 +72,4 @@ def test_only_the_factory_names_a_back_end():
         for back_end in back_ends
         if header.is_relative_to(back_end) and not file.is_relative_to(back_end)
     }
-    assert users == {"backends/factory.cpp"}
+    assert users == {"backends/factory.cpp", "check/rig.cpp"}  # the second opens the reference

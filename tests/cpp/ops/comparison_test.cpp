@@ -1,9 +1,9 @@
 #include "ops/suite.h"
-#include "support/ops/attention.h"
-#include "support/ops/linear.h"
-#include "support/ops/norm.h"
-#include "support/ops/sample.h"
-#include "support/ops/step.h"
+#include "turbo/check/attention.h"
+#include "turbo/check/linear.h"
+#include "turbo/check/norm.h"
+#include "turbo/check/sample.h"
+#include "turbo/check/step.h"
 
 namespace turbo::test {
 namespace {

@@ -1,9 +1,9 @@
 #include "turbo/core/graph.h"
 
 #include "ops/suite.h"
-#include "support/ops/matrix.h"
-#include "support/ops/sample.h"
-#include "support/ops/step.h"
+#include "turbo/check/matrix.h"
+#include "turbo/check/sample.h"
+#include "turbo/check/step.h"
 
 namespace turbo::test {
 namespace {

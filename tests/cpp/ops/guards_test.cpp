@@ -1,7 +1,7 @@
 // An index in a table is data, which validation cannot see. These plant one that is just too large.
 #include "ops/suite.h"
-#include "support/ops/step.h"
 #include "support/throws.h"
+#include "turbo/check/step.h"
 
 namespace turbo::test {
 namespace {

@@ -2,8 +2,8 @@
 #include <cmath>
 
 #include "ops/suite.h"
-#include "support/ops/compare.h"
-#include "support/ops/step.h"
+#include "turbo/check/compare.h"
+#include "turbo/check/step.h"
 
 namespace turbo::test {
 namespace {

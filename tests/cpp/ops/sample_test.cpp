@@ -1,4 +1,4 @@
-#include "support/ops/sample.h"
+#include "turbo/check/sample.h"
 
 #include <cmath>
 #include <limits>

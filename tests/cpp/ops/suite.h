@@ -7,9 +7,11 @@
 #include <vector>
 
 #include "support/backends.h"
-#include "support/ops/rig.h"
+#include "turbo/check/rig.h"
 
 namespace turbo::test {
+
+using namespace check;
 
 inline std::unique_ptr<Backend> open_prepared(BackendKind kind, OpLimits limits) {
   limits.threads = 2;

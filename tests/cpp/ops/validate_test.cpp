@@ -2,12 +2,14 @@
 
 #include <cmath>
 
-#include "support/ops/rig.h"
-#include "support/ops/step.h"
 #include "support/throws.h"
+#include "turbo/check/rig.h"
+#include "turbo/check/step.h"
 
 namespace turbo::test {
 namespace {
+
+using namespace check;
 
 class Validation : public testing::Test {
  protected:

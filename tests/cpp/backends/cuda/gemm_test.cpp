@@ -7,10 +7,12 @@
 
 #include "support/backends.h"
 #include "support/environment.h"
-#include "support/ops/linear.h"
+#include "turbo/check/linear.h"
 
 namespace turbo::test {
 namespace {
+
+using namespace check;
 
 constexpr int kMostCandidates = 12;
 

@@ -9,7 +9,7 @@
 
 #include "turbo/ops/backend.h"
 
-namespace turbo::test {
+namespace turbo::check {
 
 // Holds the buffers of one case, and moves values between them and the host.
 class Rig {
@@ -64,4 +64,4 @@ std::unique_ptr<Backend> open_reference(const OpLimits& limits);
 // The nearest values that `dtype` holds. Inputs go through fp16, so that every back end sees the same ones.
 std::vector<float> rounded(std::vector<float> values, DType dtype = DType::f16);
 
-}  // namespace turbo::test
+}  // namespace turbo::check

@@ -3,10 +3,10 @@
 #include <string>
 #include <vector>
 
-#include "support/ops/random.h"
+#include "turbo/check/random.h"
 #include "turbo/ops/backend.h"
 
-namespace turbo::test {
+namespace turbo::check {
 
 // How the rows reach `write_rows`. The host views are always strided.
 enum class Parts {
@@ -61,4 +61,4 @@ class RandomMatrix {
   std::vector<float> weights_, bias_;
 };
 
-}  // namespace turbo::test
+}  // namespace turbo::check

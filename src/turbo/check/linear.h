@@ -1,9 +1,9 @@
 #pragma once
 
-#include "support/ops/matrix.h"
-#include "support/ops/rig.h"
+#include "turbo/check/matrix.h"
+#include "turbo/check/rig.h"
 
-namespace turbo::test {
+namespace turbo::check {
 
 enum class Output {
   store,
@@ -69,4 +69,4 @@ class EmbedCheck {
   std::vector<int32_t> ids_;
 };
 
-}  // namespace turbo::test
+}  // namespace turbo::check

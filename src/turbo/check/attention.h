@@ -1,9 +1,9 @@
 #pragma once
 
-#include "support/ops/random.h"
-#include "support/ops/rig.h"
+#include "turbo/check/random.h"
+#include "turbo/check/rig.h"
 
-namespace turbo::test {
+namespace turbo::check {
 
 // One sequence's part in a step.
 struct Turn {
@@ -66,4 +66,4 @@ class AttentionCheck {
   Results expected_;
 };
 
-}  // namespace turbo::test
+}  // namespace turbo::check

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "support/ops/rig.h"
+#include "turbo/check/rig.h"
 
-namespace turbo::test {
+namespace turbo::check {
 
 struct NormCase {
   int tokens = 1;
@@ -78,4 +78,4 @@ class ScaleCheck {
   std::vector<float> x_, before_, expected_;
 };
 
-}  // namespace turbo::test
+}  // namespace turbo::check

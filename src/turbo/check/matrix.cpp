@@ -1,12 +1,12 @@
-#include "support/ops/matrix.h"
+#include "turbo/check/matrix.h"
 
 #include <algorithm>
 #include <numeric>
 
-#include "support/ops/compare.h"
-#include "support/ops/rig.h"
+#include "turbo/check/compare.h"
+#include "turbo/check/rig.h"
 
-namespace turbo::test {
+namespace turbo::check {
 namespace {
 
 constexpr int64_t kRowGap = 3;  // elements: odd, so that most rows are not aligned for vector loads
@@ -125,4 +125,4 @@ double RandomMatrix::weight_error(DType act) const {
   return roundings * (act == DType::f16 ? kUnitF16 : kUnitF32);
 }
 
-}  // namespace turbo::test
+}  // namespace turbo::check

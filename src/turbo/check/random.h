@@ -8,7 +8,7 @@
 
 #include "turbo/ops/sampling.h"
 
-namespace turbo::test {
+namespace turbo::check {
 
 // Seeded by a case's name. The standard distributions differ from one library to the next, and these do not.
 class Random {
@@ -42,4 +42,4 @@ class Random {
   uint64_t state_ = 0;
 };
 
-}  // namespace turbo::test
+}  // namespace turbo::check

@@ -1,10 +1,10 @@
-#include "support/ops/rig.h"
+#include "turbo/check/rig.h"
 
 #include "turbo/core/error.h"
 #include "turbo/core/transfer.h"
 #include "turbo/ops/reference/backend.h"
 
-namespace turbo::test {
+namespace turbo::check {
 
 Tensor Rig::blank(std::string name, DType dtype, int64_t rows, int64_t columns) {
   buffers_.push_back(backend_.allocator().allocate(std::move(name), dtype, rows, columns, backend_.stream()));
@@ -64,4 +64,4 @@ std::vector<float> rounded(std::vector<float> values, DType dtype) {
   return values;
 }
 
-}  // namespace turbo::test
+}  // namespace turbo::check

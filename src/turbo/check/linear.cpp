@@ -1,10 +1,10 @@
-#include "support/ops/linear.h"
+#include "turbo/check/linear.h"
 
 #include <algorithm>
 
-#include "support/ops/compare.h"
+#include "turbo/check/compare.h"
 
-namespace turbo::test {
+namespace turbo::check {
 namespace {
 
 Epilogue epilogue_of(Output output) {
@@ -129,4 +129,4 @@ double EmbedCheck::run(Backend& backend) const {
   });
 }
 
-}  // namespace turbo::test
+}  // namespace turbo::check

@@ -1,11 +1,11 @@
-#include "support/ops/attention.h"
+#include "turbo/check/attention.h"
 
 #include <algorithm>
 
-#include "support/ops/compare.h"
-#include "support/ops/step.h"
+#include "turbo/check/compare.h"
+#include "turbo/check/step.h"
 
-namespace turbo::test {
+namespace turbo::check {
 namespace {
 
 constexpr int kPoolMargin = 128;  // columns of other layers, on each side
@@ -177,4 +177,4 @@ double AttentionCheck::run(Backend& backend) const {
   return std::max(share, compare_out(found.out, footprint.activation));
 }
 
-}  // namespace turbo::test
+}  // namespace turbo::check

@@ -1,7 +1,7 @@
-#include "support/ops/attention.h"
+#include "turbo/check/attention.h"
 #include "turbo/core/error.h"
 
-namespace turbo::test {
+namespace turbo::check {
 namespace {
 
 constexpr Turn kPad{kPadding, 1};
@@ -77,4 +77,4 @@ std::vector<AttentionCase> attention_cases() {
   return cases;
 }
 
-}  // namespace turbo::test
+}  // namespace turbo::check

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "support/ops/rig.h"
+#include "turbo/check/rig.h"
 
-namespace turbo::test {
+namespace turbo::check {
 
 // One row of Sample, on the host. It starts greedy, with everything else off.
 struct Draw {
@@ -55,4 +55,4 @@ class SampleCheck {
   std::vector<Outcome> expected_;
 };
 
-}  // namespace turbo::test
+}  // namespace turbo::check

@@ -1,11 +1,11 @@
-#include "support/ops/sample.h"
+#include "turbo/check/sample.h"
 
 #include <algorithm>
 
-#include "support/ops/compare.h"
-#include "support/ops/random.h"
+#include "turbo/check/compare.h"
+#include "turbo/check/random.h"
 
-namespace turbo::test {
+namespace turbo::check {
 namespace {
 
 constexpr float kBetweenRows = 1e30f;  // wins every race, if it is read
@@ -217,4 +217,4 @@ double SampleCheck::run(Backend& backend) const {
   return share;
 }
 
-}  // namespace turbo::test
+}  // namespace turbo::check

@@ -1,11 +1,11 @@
-#include "support/ops/norm.h"
+#include "turbo/check/norm.h"
 
 #include <algorithm>
 
-#include "support/ops/compare.h"
-#include "support/ops/random.h"
+#include "turbo/check/compare.h"
+#include "turbo/check/random.h"
 
-namespace turbo::test {
+namespace turbo::check {
 namespace {
 
 OpLimits row_limits(int64_t tokens, int64_t columns) {
@@ -121,4 +121,4 @@ double ScaleCheck::run(Backend& backend) const {
   return compare("out", compute(backend), expected_, spec_.columns + 5, [](int64_t, int64_t) { return 0.0; });
 }
 
-}  // namespace turbo::test
+}  // namespace turbo::check

@@ -1,11 +1,11 @@
-#include "support/ops/step.h"
+#include "turbo/check/step.h"
 
 #include <algorithm>
 
-#include "support/ops/compare.h"
-#include "support/ops/random.h"
+#include "turbo/check/compare.h"
+#include "turbo/check/random.h"
 
-namespace turbo::test {
+namespace turbo::check {
 namespace {
 
 constexpr int kLongestHistory = 300, kVocabulary = 150000;
@@ -92,4 +92,4 @@ double StepCheck::run(Backend& backend) const {
   return 0;
 }
 
-}  // namespace turbo::test
+}  // namespace turbo::check

@@ -1,8 +1,8 @@
-#include "support/ops/compare.h"
+#include "turbo/check/compare.h"
 
 #include <algorithm>
 
-namespace turbo::test {
+namespace turbo::check {
 
 double compare(const std::string& what, const std::vector<float>& found, const std::vector<float>& expected,
                int64_t columns, const Tolerance& tolerance) {
@@ -34,4 +34,4 @@ double compare(const std::string& what, const std::vector<float>& found, const s
   return worst;
 }
 
-}  // namespace turbo::test
+}  // namespace turbo::check

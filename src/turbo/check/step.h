@@ -1,8 +1,8 @@
 #pragma once
 
-#include "support/ops/rig.h"
+#include "turbo/check/rig.h"
 
-namespace turbo::test {
+namespace turbo::check {
 
 // Puts the tables on the device, with room for what BeginStep writes. Leading sequences of one token are decoding.
 Batch make_batch(Rig& rig, const std::vector<BatchSequence>& sequences, const std::vector<int32_t>& pages,
@@ -36,4 +36,4 @@ class StepCheck {
   Tables expected_;
 };
 
-}  // namespace turbo::test
+}  // namespace turbo::check

@@ -8,7 +8,7 @@
 #include "turbo/core/dtype.h"
 #include "turbo/core/error.h"
 
-namespace turbo::test {
+namespace turbo::check {
 
 struct Mismatch : Error {
   using Error::Error;
@@ -40,4 +40,4 @@ void compare_exactly(const std::string& what, const std::vector<Integer>& found,
   }
 }
 
-}  // namespace turbo::test
+}  // namespace turbo::check

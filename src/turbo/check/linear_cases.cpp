@@ -1,9 +1,9 @@
 // A covering set: each list below steps at its own pace, so that most pairs of choices meet in a few hundred cases.
 #include <array>
 
-#include "support/ops/linear.h"
+#include "turbo/check/linear.h"
 
-namespace turbo::test {
+namespace turbo::check {
 namespace {
 
 constexpr MatrixFormat kF16{DType::f16}, kBf16{DType::bf16}, kF32{DType::f32};
@@ -93,4 +93,4 @@ std::vector<MatrixCase> embed_cases() {
   return cases;
 }
 
-}  // namespace turbo::test
+}  // namespace turbo::check
