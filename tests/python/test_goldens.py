@@ -7,7 +7,7 @@ import pytest
 
 import turbo
 
-# (largest, mean) change in a top-five logprob: about three times the largest that transformers itself shows when its
+# (largest, mean) change in a top-five logprob: two to three times what transformers itself shows when its
 # activations are rounded as each back end may round them.
 FLOAT16 = (0.05, 0.05)
 BFLOAT16 = (0.3, 0.08)

@@ -65,10 +65,14 @@ class Fields:
         return value
 
     def texts(self, key: str) -> list[str]:
-        return self._list(key, str, "a list of strings")
+        return self._list(key, (str,), "a list of strings")
 
     def token_ids(self, key: str) -> list[int]:
-        return self._list(key, int, "a token id or a list of them")
+        wanted = "a token id or a list of them"
+        ids = self._list(key, (int, float), wanted)
+        if any(token % 1 != 0 for token in ids):
+            raise self._expected(key, wanted)
+        return [int(token) for token in ids]
 
     def object(self, key: str) -> "Fields":
         value = self._get(key, {})
@@ -77,13 +81,13 @@ class Fields:
         return Fields(value, self.file, f"{self.prefix}{key}.")
 
     def objects(self, key: str) -> list["Fields"]:
-        values = self._list(key, dict, "a list of objects")
+        values = self._list(key, (dict,), "a list of objects")
         return [Fields(value, self.file, f"{self.prefix}{key}.{index}.") for index, value in enumerate(values)]
 
-    def _list(self, key: str, kind: type, wanted: str) -> list[Any]:
+    def _list(self, key: str, kinds: tuple[type, ...], wanted: str) -> list[Any]:
         value = self._get(key, [])
         values = value if isinstance(value, list) else [value]
-        if any(type(item) is not kind for item in values):
+        if any(type(item) not in kinds for item in values):
             raise self._expected(key, wanted)
         return values
 

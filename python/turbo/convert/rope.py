@@ -36,19 +36,14 @@ class Rope:
         exponents = np.arange(0, self.dimensions, 2, dtype=np.float32) / self.dimensions
         periods = (theta ** exponents.astype(np.float64)).astype(np.float32)
         plain = 1 / periods
-        scaled: NDArray[np.floating]
-        if self.kind == "linear":
-            scaled = plain / self.factor
-        elif self.kind == "llama3":
+        if self.kind == "llama3":
             turns = self.trained_context / (2 * math.pi / plain)
             kept = np.clip((turns - self.slow_turns) / (self.fast_turns - self.slow_turns), 0, 1)
-            scaled = (1 - kept) * plain / self.factor + kept * plain
-        elif self.kind == "yarn":
-            kept = 1 - self._yarn_ramp()
-            scaled = 1 / (self.factor * periods) * (1 - kept) + plain * kept
-        else:
-            scaled = plain
-        return np.asarray(scaled, np.float32)
+            return np.asarray((1 - kept) * plain / self.factor + kept * plain, np.float32)
+        if self.kind == "yarn":
+            unscaled = 1 - self._yarn_ramp()
+            return np.asarray(1 / (self.factor * periods) * (1 - unscaled) + plain * unscaled, np.float32)
+        return np.asarray(plain / self.factor if self.kind == "linear" else plain, np.float32)
 
     def _yarn_ramp(self) -> NDArray[np.float32]:
         first, last = (

@@ -29,7 +29,7 @@ def open_with(folder, **changes):
 
 @pytest.mark.parametrize(
     ("in_config", "in_generation", "expected"),
-    [(256, 258, [256, 258]), ([257, 256], [258, 256], [256, 257, 258]), (None, [258], [258]), (-1, ABSENT, [])],
+    [(256, 258, [256, 258]), ([257, 256], [258, 256], [256, 257, 258]), (None, [258.0], [258]), (-1, ABSENT, [])],
 )
 def test_end_tokens_of_both_files_count(folder, in_config, in_generation, expected):
     edit_json(folder / "generation_config.json", eos_token_id=in_generation)

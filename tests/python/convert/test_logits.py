@@ -14,6 +14,8 @@ IDS = np.random.default_rng(0).integers(TOKENS, size=70).tolist()
 # 2^-p / sqrt(12) with p significant bits, or 1/127 of a group's largest (about 2.4 deviations) over sqrt(12). Two
 # layers and a head round about 16 times; the bounds are twice the sum. Every back end keeps its KV cache in fp16.
 FLOAT16, BFLOAT16, INT8 = (2 * 16**0.5 * step / 12**0.5 for step in (2**-10, 2**-7, 2.4 / 127))
+# A card also rounds quantised weights to fp16: each of the 16 matrices' scales, and then their products.
+FLOAT16_QUANTISED = FLOAT16 * ((16 + 2 * 16) / 16) ** 0.5
 
 
 def logits(model, device="cpu", **fields):
@@ -22,11 +24,11 @@ def logits(model, device="cpu", **fields):
         return engine.logits(IDS)
 
 
-def assert_agrees(checkpoint, device="cpu", on_the_cpu=FLOAT16, **fields):
+def assert_agrees(checkpoint, device="cpu", on_the_cpu=FLOAT16, on_a_card=FLOAT16, **fields):
     found, expected = logits(checkpoint.folder, device, **fields), checkpoint.logits(IDS)
     assert found.shape == expected.shape
     errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    assert errors.max() < (on_the_cpu if device == "cpu" else FLOAT16)
+    assert errors.max() < (on_the_cpu if device == "cpu" else on_a_card)
 
 
 @pytest.mark.parametrize("family", ARCHITECTURES)
@@ -80,14 +82,16 @@ def test_dynamic_rope_takes_its_base_from_the_session_and_by_default_keeps_the_t
     ],
 )
 def test_each_quantised_layout(tmp_path, device, family, dtype, quantization):
-    assert_agrees(write_checkpoint(tmp_path, family, dtype=dtype, quantization=quantization), device, INT8)
+    assert_agrees(
+        write_checkpoint(tmp_path, family, dtype=dtype, quantization=quantization), device, INT8, FLOAT16_QUANTISED
+    )
 
 
 @pytest.mark.parametrize("mode", ["int8", "int4"])
 def test_quantising_while_loading(tmp_path, device, mode):
     dense = write_checkpoint(tmp_path, "qwen2", dtype="bfloat16", tie_word_embeddings=mode == "int4")
     rounded = Checkpoint(tmp_path, dense.config, meant_weights(*load(tmp_path, quantize=mode)))
-    assert_agrees(rounded, device, INT8, quantize=mode)
+    assert_agrees(rounded, device, INT8, FLOAT16_QUANTISED, quantize=mode)
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [("float32", FLOAT16), ("bfloat16", BFLOAT16)])
