@@ -93,25 +93,29 @@ class CardSearch:
     unusable: bool
 
 def find_cards() -> CardSearch: ...
+def prepare_to_connect(ordinals: Sequence[int]) -> None: ...
 def default_threads() -> int: ...
 
 class Backend:
-    """An open device. An Engine takes it over."""
+    """An open device for each rank, connected. An Engine takes them over."""
 
     def __init__(
         self,
         kind: BackendKind,
         *,
         threads: int = 1,
-        ordinal: int = 0,
+        ordinals: Sequence[int] = (0,),
         library_folder: str = "",
         tuning_folder: str = "",
+        nccl_paths: Sequence[str] = (),
     ) -> None: ...
     @property
-    def name(self) -> str: ...
-    def free_bytes(self) -> int: ...
+    def names(self) -> list[str]: ...
+    @property
+    def transport(self) -> str: ...
+    def free_bytes(self) -> list[int]: ...
     def read_bandwidth(self) -> float:
-        """Measures the bytes a second at which the device streams its memory."""
+        """Measures the bytes a second at which the first device streams its memory."""
 
 # engine/plan.h
 
@@ -129,7 +133,9 @@ class Settings:
     overlap: bool
 
 class DeviceDescription:
-    def __init__(self, kind: BackendKind, name: str, free_bytes: int, drives_display: bool = False) -> None: ...
+    def __init__(
+        self, kind: BackendKind, name: str, free_bytes: int, drives_display: bool = False, cards: int = 1
+    ) -> None: ...
 
 class Plan:
     fits: bool

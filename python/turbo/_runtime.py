@@ -36,7 +36,7 @@ class Runtime:
 
         assert self._device
         settings, description = _settings(config, self._device.threads), self._device.description
-        self.backend_name = self._device.backend.name
+        self.backend_name = self._device.name
 
         model = open_model(name, quantize=config.quantize, revision=config.revision, download_dir=config.download_dir)
         if config.model_format not in (None, model.format):

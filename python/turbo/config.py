@@ -18,9 +18,10 @@ class EngineConfig(Checked):
     """How an engine runs. A size that is left as None is chosen by the memory plan."""
 
     device: str = option("auto", check.one_of("auto", "cpu", "cuda"), "auto, cpu or cuda")
-    devices: list[int] | None = option(None, check.indices, "the card to use, among the visible ones")
-    gpu_memory: int | str | None = option(None, check.byte_count, "the most to take of the card, such as 22GiB")
-    threads: int | None = option(None, check.integer(1, 1024), "threads of the CPU back end")
+    tp: int = option(1, check.integer(1, 256), "tensor parallelism: the number of ranks, each with a part of the model")
+    devices: list[int] | None = option(None, check.indices, "each rank's card, among the visible ones; one may repeat")
+    gpu_memory: int | str | None = option(None, check.byte_count, "the most that a rank may take, such as 22GiB")
+    threads: int | None = option(None, check.integer(1, 1024), "threads of the CPU back end, over all ranks")
     session_len: int | None = option(None, _COUNT, "the most tokens in a prompt and its reply together")
     max_batch_size: int | None = option(None, _COUNT, "the most requests that run at once; others wait")
     max_prefill_token_num: int | None = option(None, _COUNT, "the most prompt tokens in one step")
@@ -50,7 +51,6 @@ class EngineConfig(Checked):
     enable_metrics: bool = option(True, check.flag)
 
     # Refused unless they are left as they are.
-    tp: int = option(1, check.only(1, "tensor parallelism yet"))
     pp: int = option(1, check.only(1, "pipeline parallelism yet"))
     dp: int = option(1, check.only(1, "data parallelism"))
     quant_policy: int = option(0, check.only(0, "a quantised KV cache yet"))

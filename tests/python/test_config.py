@@ -51,7 +51,7 @@ def test_a_bad_generation_field_is_named(name, values):
         ({"devices": [0], "device": "cpu"}, "devices"),
         ({"dtype": "float64"}, "dtype"),
         ({"quantize": "int3"}, "quantize"),
-        ({"tp": 2}, "tp.*not support"),
+        ({"pp": 2}, "pp.*not support"),
         ({"pp": 2}, "pp.*not support"),
         ({"quant_policy": 8}, "quant_policy.*not support"),
         ({"speculative": "ngram"}, "speculative.*not support"),

@@ -45,7 +45,8 @@ def run(args: argparse.Namespace) -> None:
         prefills, decodes = zip(*(_time(engine, prompt, new_tokens) for _ in range(args.repeats)), strict=True)
 
     prefill, decode = prompt_tokens / statistics.median(prefills), new_tokens / statistics.median(decodes)
-    token_bytes = _weight_bytes_read(runtime, device) + runtime.plan.kv_bytes_per_token * (
+    # Of one rank, as the bandwidth is.
+    token_bytes = _weight_bytes_read(runtime, device) / config.tp + runtime.plan.kv_bytes_per_token * (
         prompt_tokens + new_tokens / 2
     )
     print(f"{args.model} on {runtime.backend_name}")
@@ -77,8 +78,8 @@ def _time(engine: Engine, prompt: list[int], new_tokens: int) -> tuple[float, fl
 def _weight_bytes_read(runtime: Runtime, device: _core.DeviceDescription) -> int:
     """A step reads all the weights but the input embedding, of which it takes a row: as much as a tied model holds."""
     spec = runtime.spec
-    if spec.head is None:
-        return runtime.plan.weights_bytes
-    head = dataclasses.replace(spec.head, bias=False, column_order="")
-    tied = dataclasses.replace(spec, embedding=head, head=None)
-    return _core.make_plan(tied.to_core(runtime.token_limit, None), _core.Settings(), device).weights_bytes
+    if spec.head is not None:
+        spec = dataclasses.replace(
+            spec, embedding=dataclasses.replace(spec.head, bias=False, column_order=""), head=None
+        )
+    return _core.make_plan(spec.to_core(runtime.token_limit, None), _core.Settings(), device).weights_bytes

@@ -1,9 +1,13 @@
 #include <pybind11/native_enum.h>
 #include <pybind11/stl/filesystem.h>
 
+#include <set>
+
+#include "turbo/backends/connect.h"
 #include "turbo/backends/factory.h"
 #include "turbo/bindings/bindings.h"
 #include "turbo/engine/home_process.h"
+#include "turbo/engine/team.h"
 #include "turbo/ops/bandwidth.h"
 
 namespace turbo {
@@ -11,55 +15,81 @@ namespace {
 
 using namespace py::literals;
 
-// Holds an open back end until an Engine takes it over.
+Devices open_devices(BackendOptions options, const ConnectOptions& ranks) {
+  require(!ranks.ordinals.empty(), "ordinals: expected one for each rank, found none");
+  Devices devices;
+  std::vector<Backend*> opened;
+  for (const int ordinal : ranks.ordinals) {
+    options.ordinal = ordinal;
+    opened.push_back(devices.backends.emplace_back(open_backend(options)).get());
+  }
+  if (opened.size() == 1) return devices;
+  devices.group = connect(opened, ranks);
+  devices.share_a_card = std::set(ranks.ordinals.begin(), ranks.ordinals.end()).size() < opened.size();
+  return devices;
+}
+
+// Holds the ranks' back ends, open and connected, until an Engine takes them over.
 class OpenBackend {
  public:
-  OpenBackend(BackendKind kind, py::handle threads, py::handle ordinal, const std::filesystem::path& library_folder,
-              const std::filesystem::path& tuning_folder) {
+  OpenBackend(BackendKind kind, py::handle threads, py::handle ordinals, const std::filesystem::path& library_folder,
+              const std::filesystem::path& tuning_folder, const std::vector<std::filesystem::path>& nccl_paths) {
     BackendOptions options;
     options.kind = kind;
     options.checks = checks_from_environment();
     assign<Error>(options.threads, "threads", threads);
-    assign<Error>(options.ordinal, "ordinal", ordinal);
     options.library_folder = library_folder;
     options.tuning_folder = tuning_folder;
+    ConnectOptions ranks;
+    assign<Error>(ranks.ordinals, "ordinals", ordinals);
+    ranks.nccl_paths.assign(nccl_paths.begin(), nccl_paths.end());
     const WithoutGil released;
-    backend_ = open_backend(options);
-    name_ = backend_->name();
+    devices_ = std::make_unique<Devices>(open_devices(options, ranks));
+    for (const auto& backend : devices_->backends) names_.push_back(backend->name());
+    if (devices_->group) transport_ = devices_->group->transport_name();
   }
 
   ~OpenBackend() {
-    if (home_.forked()) static_cast<void>(backend_.release());
+    if (home_.forked()) static_cast<void>(devices_.release());
   }
 
-  const std::string& name() const { return name_; }
-  int64_t free_bytes() { return bound()->free_bytes(); }
-  std::unique_ptr<Backend> take() { return std::move(bound()); }
+  const std::vector<std::string>& names() const { return names_; }
+  const std::string& transport() const { return transport_; }
+
+  std::vector<int64_t> free_bytes() {
+    std::vector<int64_t> bytes;
+    for (const auto& backend : held()->backends) bytes.push_back(backend->free_bytes());
+    return bytes;
+  }
+
+  std::unique_ptr<Devices> take() { return std::move(held()); }
 
   double measure_bandwidth() {
     // Borrowed, so that no other thread can use it meanwhile.
-    const auto give_back = [this](Backend* backend) { backend_.reset(backend); };
-    const std::unique_ptr<Backend, decltype(give_back)> borrowed(take().release(), give_back);
+    const auto give_back = [this](Devices* devices) { devices_.reset(devices); };
+    const std::unique_ptr<Devices, decltype(give_back)> borrowed(take().release(), give_back);
     const WithoutGil released;
-    return read_bandwidth(*borrowed);
+    Backend& first = *borrowed->backends.front();
+    first.device().bind_thread();
+    return read_bandwidth(first);
   }
 
  private:
-  std::unique_ptr<Backend>& bound() {
+  std::unique_ptr<Devices>& held() {
     home_.refuse_fork();
-    require(backend_ != nullptr, "the back end ", name_, " is in use elsewhere");
-    backend_->device().bind_thread();
-    return backend_;
+    require(devices_ != nullptr, "the back end ", names_.front(), " is in use elsewhere");
+    return devices_;
   }
 
   HomeProcess home_;
-  std::unique_ptr<Backend> backend_;
-  std::string name_;
+  std::unique_ptr<Devices> devices_;
+  std::vector<std::string> names_;
+  std::string transport_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> take_backend(py::handle backend) { return backend.cast<OpenBackend&>().take(); }
+Devices take_devices(py::handle backend) { return std::move(*backend.cast<OpenBackend&>().take()); }
 
 void bind_backends(py::module_& module) {
   py::native_enum<BackendKind>(module, "BackendKind", "enum.Enum")
@@ -80,12 +110,16 @@ void bind_backends(py::module_& module) {
       .def_readonly("problem", &CardSearch::problem)
       .def_readonly("unusable", &CardSearch::unusable);
   module.def("find_cards", &find_cards, py::call_guard<WithoutGil>());
+  module.def("prepare_to_connect", &prepare_to_connect, "ordinals"_a);
   module.def("default_threads", &default_cpu_threads);
 
   py::class_<OpenBackend>(module, "Backend")
-      .def(py::init<BackendKind, py::handle, py::handle, std::filesystem::path, std::filesystem::path>(), "kind"_a,
-           py::kw_only(), "threads"_a = 1, "ordinal"_a = 0, "library_folder"_a = "", "tuning_folder"_a = "")
-      .def_property_readonly("name", &OpenBackend::name)
+      .def(py::init<BackendKind, py::handle, py::handle, std::filesystem::path, std::filesystem::path,
+                    std::vector<std::filesystem::path>>(),
+           "kind"_a, py::kw_only(), "threads"_a = 1, "ordinals"_a = py::make_tuple(0), "library_folder"_a = "",
+           "tuning_folder"_a = "", "nccl_paths"_a = py::tuple())
+      .def_property_readonly("names", &OpenBackend::names)
+      .def_property_readonly("transport", &OpenBackend::transport)
       .def("free_bytes", &OpenBackend::free_bytes)
       .def("read_bandwidth", &OpenBackend::measure_bandwidth);
 }

@@ -18,7 +18,7 @@ namespace turbo {
 
 namespace py = pybind11;
 
-class Backend;
+struct Devices;
 
 void bind_specs(py::module_& module);
 void bind_backends(py::module_& module);
@@ -26,8 +26,8 @@ void bind_plan(py::module_& module);
 void bind_engine(py::module_& module);
 void bind_weights(py::module_& module);
 
-// Takes the device out of a `_core.Backend`.
-std::unique_ptr<Backend> take_backend(py::handle backend);
+// Takes the devices out of a `_core.Backend`.
+Devices take_devices(py::handle backend);
 
 // By NumPy's name for it. Throws ModelError for a type that the runtime lacks.
 DType dtype_named(const std::string& name);

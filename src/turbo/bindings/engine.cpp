@@ -3,7 +3,7 @@
 
 #include "turbo/backends/factory.h"
 #include "turbo/bindings/bindings.h"
-#include "turbo/engine/rank.h"
+#include "turbo/engine/team.h"
 
 namespace turbo {
 namespace {
@@ -48,10 +48,10 @@ class CallbackSource : public WeightSource {
 std::unique_ptr<Engine> load_engine(const ModelSpec& spec, const Plan& plan, py::handle open_backend,
                                     const py::function& read) {
   const Checks checks = checks_from_environment();
-  std::unique_ptr<Backend> backend = take_backend(open_backend);
+  Devices devices = take_devices(open_backend);
   CallbackSource source(read);
   const WithoutGil released;
-  return std::make_unique<Engine>(load_rank(std::move(backend), spec, plan, source), plan,
+  return std::make_unique<Engine>(load_team(std::move(devices), spec, plan, source), plan,
                                   Vocabulary{spec.vocabulary, spec.token_limit}, checks, free_host_bytes);
 }
 

@@ -7,9 +7,9 @@ namespace {
 
 using namespace py::literals;
 
-DeviceDescription describe_device(BackendKind kind, const std::string& name, py::handle free_bytes,
-                                  bool drives_display) {
-  DeviceDescription device{kind, name, 0, drives_display};
+DeviceDescription describe_device(BackendKind kind, const std::string& name, py::handle free_bytes, bool drives_display,
+                                  int cards) {
+  DeviceDescription device{kind, name, 0, drives_display, cards};
   assign<Error>(device.free_bytes, "the device's free bytes", free_bytes);
   return device;
 }
@@ -32,7 +32,7 @@ void bind_plan(py::module_& module) {
   def_field<Error>(settings, "overlap", &Settings::overlap);
 
   py::class_<DeviceDescription>(module, "DeviceDescription")
-      .def(py::init(&describe_device), "kind"_a, "name"_a, "free_bytes"_a, "drives_display"_a = false);
+      .def(py::init(&describe_device), "kind"_a, "name"_a, "free_bytes"_a, "drives_display"_a = false, "cards"_a = 1);
 
   py::class_<Plan>(module, "Plan")
       .def_readonly("fits", &Plan::fits)

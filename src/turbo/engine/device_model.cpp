@@ -9,18 +9,18 @@ namespace {
 // Guard bytes are not planned. Without room for them, the last buffers would fall out of their pool.
 constexpr int64_t kRoomForGuards = 4 * kMiB;
 
-Decoder load_decoder(Backend& backend, const ModelSpec& spec, const Plan& plan, WeightSource& source) {
+Decoder load_decoder(Backend& backend, Shard shard, const ModelSpec& spec, const Plan& plan, WeightSource& source) {
   Allocator& allocator = backend.allocator();
   const int64_t guards = allocator.checking() ? kRoomForGuards : 0;
   allocator.reserve(plan.weights_bytes + plan.workspace_bytes + guards);
-  allocator.reserve(plan.staging_bytes + guards, Memory::pinned);
+  if (shard.rank == 0) allocator.reserve(plan.staging_bytes + guards, Memory::pinned);
   backend.prepare(plan.limits);
   WeightLoader loader(backend, source);
-  return {spec, Shard{}, backend.footprint(), loader};
+  return {spec, shard, backend.footprint(), loader};
 }
 
-Workspace allocate_workspace(Backend& backend, const Plan& plan, const Needs& needs) {
-  return {plan, needs, backend.footprint().activation,
+Workspace allocate_workspace(Backend& backend, int rank, const Plan& plan, const Needs& needs) {
+  return {plan, rank, needs, backend.footprint().activation,
           [&](const std::string& name, DType dtype, int64_t rows, int64_t columns, Memory memory) {
             return backend.allocator().allocate(name, dtype, rows, columns, backend.stream(), memory);
           }};
@@ -28,15 +28,22 @@ Workspace allocate_workspace(Backend& backend, const Plan& plan, const Needs& ne
 
 }  // namespace
 
-DeviceModel::DeviceModel(Backend& backend, const ModelSpec& spec, const Plan& plan, WeightSource& source)
+DeviceModel::DeviceModel(Backend& backend, Communicator* communicator, const ModelSpec& spec, const Plan& plan,
+                         WeightSource& source)
     : backend_(backend),
+      communicator_(communicator),
+      shard_{communicator ? communicator->rank() : 0, plan.tp},
       plan_(plan),
       token_limit_(spec.token_limit),
-      decoder_(load_decoder(backend, spec, plan, source)),
-      workspace_(allocate_workspace(backend, plan, decoder_.needs())),
+      decoder_(load_decoder(backend, shard_, spec, plan, source)),
+      workspace_(allocate_workspace(backend, shard_.rank, plan, decoder_.needs())),
       cache_(backend.allocator().allocate("cache", DType::f16, plan.pages, decoder_.needs().page_elements,
                                           backend.stream())),
-      pass_{[&backend](const Op& op) { backend.run(op, backend.stream()); }, {}, *cache_, workspace_.activations()} {
+      pass_{[&backend](const Op& op) { backend.run(op, backend.stream()); },
+            [this](const Tensor& values) { communicator_->all_reduce(values, backend_.stream()); },
+            {},
+            *cache_,
+            workspace_.activations()} {
   Allocator& allocator = backend.allocator();
   fill(allocator, *workspace_.slots, 0, backend.stream());
   // A CPU's pool costs nothing until it is touched.
@@ -49,8 +56,9 @@ void DeviceModel::tune() {
     if (const auto* linear = std::get_if<Linear>(&op)) products.push_back(*linear);
   };
   const StepShape largest{1, plan_.step_tokens, 0, 0, plan_.step_tokens};
-  const Pass pass{collect, batch_of({*workspace_.tables, largest}, largest), *cache_, workspace_.activations()};
-  decoder_.head(pass, decoder_.forward(pass), {}, *workspace_.logits);
+  const Pass pass{collect, [](const Tensor&) {}, batch_of({*workspace_.tables, largest}, largest), *cache_,
+                  workspace_.activations()};
+  decoder_.head(pass, decoder_.forward(pass), {}, own_logits(plan_.max_batch_size));
   backend_.tune(products);
 }
 
@@ -72,12 +80,9 @@ void DeviceModel::run(const StepShape& shape) {
   }
 }
 
-void DeviceModel::read_logits(int first_token, const Tensor& target) {
-  for (int64_t done = 0; done < target.rows; done += workspace_.logits->rows) {
-    const Tensor logits = workspace_.logits->first_rows(std::min(workspace_.logits->rows, target.rows - done));
-    decoder_.head(pass_, workspace_.residual->slice_rows(first_token + done, logits.rows), {}, logits);
-    copy(backend_.allocator(), target.slice_rows(done, logits.rows), logits, backend_.stream());
-  }
+void DeviceModel::run_head(Range tokens) {
+  decoder_.head(pass_, workspace_.residual->slice_rows(tokens.first, tokens.count), {}, own_logits(tokens.count));
+  gather_logits(tokens.count);
 }
 
 void DeviceModel::poison_page(int page) {
@@ -100,11 +105,32 @@ void DeviceModel::enqueue(const StepShape& shape) {
   pass_.run(BeginStep{pass_.batch, *workspace_.slots});
   const Tensor states = decoder_.forward(pass_);
   if (shape.samples == 0) return;
-  const Tensor logits = workspace_.logits->first_rows(shape.samples);
-  decoder_.head(pass_, states, tables.sampled_tokens, logits);
-  pass_.run(Sample{logits, token_limit_, tables.sample_rows, tables.biases, tables.sequences, *workspace_.slots,
-                   *workspace_.counts, workspace_.chosen->first_rows(shape.samples),
-                   workspace_.best->first_rows(shape.samples)});
+  decoder_.head(pass_, states, tables.sampled_tokens, own_logits(shape.samples));
+  gather_logits(shape.samples);
+  if (shard_.rank == 0) {
+    pass_.run(Sample{workspace_.logits->first_rows(shape.samples), token_limit_, tables.sample_rows, tables.biases,
+                     tables.sequences, *workspace_.slots, *workspace_.counts,
+                     workspace_.chosen->first_rows(shape.samples), workspace_.best->first_rows(shape.samples)});
+  }
+  if (communicator_) communicator_->broadcast(*workspace_.slots, backend_.stream());
+}
+
+Tensor DeviceModel::own_logits(int64_t rows) const {
+  if (!communicator_) return workspace_.logits->first_rows(rows);
+  return workspace_.logit_shares->first_rows(rows).slice_columns(0, share_of(plan_.limits.vocabulary, shard_).count);
+}
+
+void DeviceModel::gather_logits(int64_t rows) {
+  if (!communicator_) return;
+  const Tensor& shares = *workspace_.logit_shares;
+  const Tensor all = shard_.rank == 0 ? shares.first_rows(shard_.count * rows) : Tensor{};
+  communicator_->gather(shares.first_rows(rows), all, backend_.stream());
+  if (!all) return;
+  for (int rank = 0; rank < shard_.count; ++rank) {
+    const Range tokens = share_of(plan_.limits.vocabulary, {rank, shard_.count});
+    pass_.run(Scale{all.slice_rows(rank * rows, rows).slice_columns(0, tokens.count), 1, false,
+                    workspace_.logits->first_rows(rows).slice_columns(tokens.first, tokens.count)});
+  }
 }
 
 }  // namespace turbo

@@ -7,20 +7,21 @@
 #include "turbo/engine/step_tables.h"
 #include "turbo/engine/workspace.h"
 #include "turbo/models/decoder.h"
-#include "turbo/ops/backend.h"
+#include "turbo/ops/communicator.h"
 #include "turbo/weights/source.h"
 
 namespace turbo {
 
-// All its work goes on the back end's stream. The back end and the plan must outlive it.
+// All its work goes on the back end's stream. The back end, the communicator and the plan must outlive it.
 class DeviceModel {
  public:
-  // Allocates what the plan counts, and loads the weights.
-  DeviceModel(Backend& backend, const ModelSpec& spec, const Plan& plan, WeightSource& source);
+  // Allocates what the plan counts, and loads the weights. A lone rank has no communicator.
+  DeviceModel(Backend& backend, Communicator* communicator, const ModelSpec& spec, const Plan& plan,
+              WeightSource& source);
 
   const Workspace& workspace() const { return workspace_; }
 
-  // Lets the back end choose its kernels for this model's products.
+  // Lets the back end choose its kernels for this model's products. It runs no collective.
   void tune();
   // From then on, `run` replays steps of the shape StepShape::decode(size).
   void capture(int size);
@@ -29,15 +30,20 @@ class DeviceModel {
 
   // Runs the step whose tables are in the workspace, from BeginStep through Sample.
   void run(const StepShape& shape);
-  // Copies out the logits of some tokens of the step that ran last, and waits for them.
-  void read_logits(int first_token, const Tensor& target);
+  // Leaves in rank 0's workspace the logits of up to max_batch_size tokens of the step that ran last.
+  void run_head(Range tokens);
   void poison_page(int page);
 
  private:
   Batch batch_of(const StepTables& tables, const StepShape& shape) const;
   void enqueue(const StepShape& shape);
+  // Where this rank's head writes.
+  Tensor own_logits(int64_t rows) const;
+  void gather_logits(int64_t rows);
 
   Backend& backend_;
+  Communicator* communicator_;
+  Shard shard_;
   const Plan& plan_;
   int token_limit_;
   Decoder decoder_;

@@ -127,9 +127,24 @@ std::optional<ModelSpec> quantized(ModelSpec spec, int bits) {
   return dense ? std::optional(spec) : std::nullopt;
 }
 
+// The fewest cards on which it fits as it is, or else with other settings.
+std::optional<std::string> more_ranks(const ModelSpec& spec, Settings settings, const DeviceDescription& device) {
+  std::optional<std::string> with_changes;
+  while (settings.tp < device.cards) {
+    if (!divides_among(spec, ++settings.tp)) continue;
+    const std::string flag = concat("--tp ", settings.tp);
+    if (fit_plan(spec, settings, device).fits) return flag;
+    if (with_changes) continue;
+    const std::vector<std::string> changes = Advisor(spec, settings, device).suggestions();
+    if (!changes.empty()) with_changes = flag + " " + changes.front();
+  }
+  return with_changes;
+}
+
 // Quantising changes the answers, so it is suggested only when no setting helps.
 std::vector<std::string> suggestions(const ModelSpec& spec, const Settings& settings, const DeviceDescription& device) {
   std::vector<std::string> found = Advisor(spec, settings, device).suggestions();
+  if (const std::optional<std::string> flags = more_ranks(spec, settings, device)) found.push_back(*flags);
   if (!found.empty()) return found;
   for (const int bits : {8, 4}) {
     const std::optional<ModelSpec> smaller = quantized(spec, bits);

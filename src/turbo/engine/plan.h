@@ -20,7 +20,7 @@ struct Settings {
   std::optional<int64_t> cache_tokens;
   std::optional<int64_t> gpu_memory;
   int tp = 1;
-  int threads = 1;
+  int threads = 1;  // of each rank
   bool prefix_caching = true;
   bool graphs = true;   // CUDA: replay decode steps
   bool overlap = true;  // CUDA: prepare a step while the one before it runs
@@ -29,8 +29,9 @@ struct Settings {
 struct DeviceDescription {
   BackendKind kind = BackendKind::cpu;
   std::string name;
-  int64_t free_bytes = 0;  // on a card, once its context exists
+  int64_t free_bytes = 0;  // the host's; or a rank's part of the tightest card's, once the ranks are connected
   bool drives_display = false;
+  int cards = 1;  // how many like it a suggestion may count on
 };
 
 // Bytes are for one rank.

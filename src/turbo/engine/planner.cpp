@@ -202,7 +202,7 @@ class Planner {
       total += pooled_bytes(rows * columns * size_of(dtype));
       return Buffer();
     };
-    const Workspace counted(plan, needs_, footprint_.activation, count);
+    const Workspace counted(plan, 0, needs_, footprint_.activation, count);
     plan.margin_bytes = margin(plan.graph_sizes.size());
 
     const int64_t room = (device_bytes_ - weights_bytes_ - working_bytes(plan) - plan.margin_bytes) / page_bytes_;

@@ -1,18 +1,65 @@
-// A rank: one device with its share of the model, which runs the scheduler's steps.
+// A rank: one device with its share of the model.
 #pragma once
 
-#include <memory>
+#include <deque>
+#include <optional>
 
-#include "turbo/engine/plan.h"
-#include "turbo/engine/step.h"
-#include "turbo/ops/backend.h"
-#include "turbo/weights/source.h"
+#include "turbo/engine/device_model.h"
 
 namespace turbo {
 
-// Allocates all that the plan counts, loads the weights, warms up and captures the graphs. Nothing is allocated later.
-// `source` is read on this thread, and not after the return. A plan that does not fit is an OutOfMemoryError.
-std::unique_ptr<Executor> load_rank(std::unique_ptr<Backend> backend, const ModelSpec& spec, const Plan& plan,
-                                    WeightSource& source);
+// Moves steps to the device and their results back. Steps take turns with the staging buffers.
+// Its callers have bound their thread to the device. The back end, the communicator and the plan must outlive it.
+class Rank {
+ public:
+  // A lone rank has no communicator.
+  Rank(Backend& backend, Communicator* communicator, const Plan& plan, int token_limit);
+  ~Rank();  // waits for its work
+
+  // Apart from the constructor, so that a failure half-way ends in the destructor too.
+  void load(const ModelSpec& spec, WeightSource& source);
+  DeviceModel& model() { return *model_; }
+  // Runs a step of nothing but padding, which leaves the cache and the slots alone.
+  void warm_up(int size);
+
+  int64_t steps_in_flight() const { return launched_ - finished_; }
+  // The step is valid, and fewer than the plan allows are in flight.
+  void launch(const Step& step);
+  // Where each sequence of the step that was launched last lies in its batch.
+  const std::vector<Placement>& placements() { return flight_of(launched_ - 1).placements; }
+  // Waits for the oldest step. Only rank 0 has results.
+  StepResult finish();
+
+ private:
+  // What a step keeps until it is finished.
+  struct Flight {
+    Flight(Device& device, const Workspace::Staging& buffers) : staging(buffers), done(device) {}
+
+    const Workspace::Staging& staging;
+    Event done;
+    std::vector<Placement> placements;
+  };
+
+  Flight& flight_of(int64_t step) { return flights_[step % flights_.size()]; }
+  void enqueue(const Step& step, const StepShape& shape);
+  void upload_counts(const StepSequence& sequence);
+  void upload_tables(const Step& step, const StepShape& shape, Flight& flight);
+  void download_results(const Flight& flight);
+  SequenceResult read_result(const Flight& flight, const Placement& placement) const;
+  void validate_sampled(int32_t token) const;
+
+  Backend& backend_;
+  Communicator* communicator_;
+  const bool samples_;
+  Allocator& allocator_;
+  Stream& stream_;
+  Stream guard_stream_;  // always idle, so that reading guard bytes does not wait for the next step
+  const Plan& plan_;
+  const int token_limit_;
+  std::optional<DeviceModel> model_;
+  std::deque<Flight> flights_;
+  std::vector<int64_t> counts_staged_in_;  // for each slot, the last step that uploaded its counts
+  int64_t launched_ = 0, finished_ = 0;    // steps
+};
 
 }  // namespace turbo

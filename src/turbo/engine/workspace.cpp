@@ -4,7 +4,7 @@
 
 namespace turbo {
 
-Workspace::Workspace(const Plan& plan, const Needs& needs, DType activation, const Allocate& allocate) {
+Workspace::Workspace(const Plan& plan, int rank, const Needs& needs, DType activation, const Allocate& allocate) {
   const int64_t tokens = plan.limits.tokens, sequences = plan.limits.sequences, vocabulary = plan.limits.vocabulary;
   const int64_t table_values = StepTables::capacity(plan.limits);
   constexpr int64_t kChosenColumns = kRecordColumns<TokenLogprob>, kBestColumns = kMaxLogprobs * kChosenColumns;
@@ -17,16 +17,23 @@ Workspace::Workspace(const Plan& plan, const Needs& needs, DType activation, con
   tables = allocate("tables", DType::i32, table_values, 1, Memory::device);
   positions = allocate("positions", DType::i32, tokens, 1, Memory::device);
   cache_rows = allocate("cache rows", DType::i32, tokens, 1, Memory::device);
-  logits = allocate("logits", DType::f32, sequences, vocabulary, Memory::device);
   slots = allocate("slots", DType::i32, sequences, kRecordColumns<SlotState>, Memory::device);
+  if (plan.tp > 1) {
+    logit_shares = allocate("logit shares", DType::f32, sequences * (rank == 0 ? plan.tp : 1), needs.logit_columns,
+                            Memory::device);
+  }
+  for (int step = 0; step < plan.steps_in_flight; ++step) {
+    staging.emplace_back().tables = allocate("staged tables", DType::i32, table_values, 1, Memory::pinned);
+  }
+  if (rank != 0) return;
+
+  logits = allocate("logits", DType::f32, sequences, vocabulary, Memory::device);
   counts = allocate("counts", DType::u16, sequences, vocabulary, Memory::device);
   chosen = allocate("chosen", DType::i32, sequences, kChosenColumns, Memory::device);
   best = allocate("best", DType::i32, sequences, kBestColumns, Memory::device);
-
-  for (int step = 0; step < plan.steps_in_flight; ++step) {
-    staging.push_back({allocate("staged tables", DType::i32, table_values, 1, Memory::pinned),
-                       allocate("staged chosen", DType::i32, sequences, kChosenColumns, Memory::pinned),
-                       allocate("staged best", DType::i32, sequences, kBestColumns, Memory::pinned)});
+  for (Staging& step : staging) {
+    step.chosen = allocate("staged chosen", DType::i32, sequences, kChosenColumns, Memory::pinned);
+    step.best = allocate("staged best", DType::i32, sequences, kBestColumns, Memory::pinned);
   }
   for (int64_t slot = 0; slot < sequences; ++slot) {
     staged_counts.push_back(allocate("staged counts", DType::u16, 1, vocabulary, Memory::pinned));

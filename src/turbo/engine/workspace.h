@@ -19,16 +19,19 @@ struct Workspace {
     Buffer tables, chosen, best;
   };
 
-  // Of the plan, it reads `limits` and `steps_in_flight`.
-  Workspace(const Plan& plan, const Needs& needs, DType activation, const Allocate& allocate);
+  // Of the plan, it reads `limits`, `steps_in_flight` and `tp`. Only rank 0 samples, so it has the most.
+  Workspace(const Plan& plan, int rank, const Needs& needs, DType activation, const Allocate& allocate);
 
   Activations activations() const { return {*residual, *normed, *inner, *queries, *gathered}; }
 
   Buffer residual, normed, inner, queries, gathered;
-  Buffer tables;                       // the block of StepTables
-  Buffer positions, cache_rows;        // of Batch
-  Buffer logits;                       // [sequences, vocabulary] f32
-  Buffer slots, counts, chosen, best;  // of Sample
+  Buffer tables;                 // the block of StepTables
+  Buffer positions, cache_rows;  // of Batch
+  Buffer slots;                  // of BeginStep and Sample
+  // With several ranks, [sequences, Needs::logit_columns] f32; on rank 0 there follow as many rows for each other rank.
+  Buffer logit_shares;
+  Buffer logits;                // [sequences, vocabulary] f32
+  Buffer counts, chosen, best;  // of Sample
   std::vector<Staging> staging;
   std::vector<Buffer> staged_counts;  // a pinned row of `counts` for each slot
 };

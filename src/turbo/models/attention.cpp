@@ -9,8 +9,7 @@ namespace {
 
 Projection build_qkv(Builder& builder, const std::string& name, const AttentionSpec& spec) {
   const auto part = [&](const char* suffix, const ProjectionSpec& projection, int heads, Range kept) {
-    return ProjectionPart::by_output(name + suffix, projection, heads * spec.head_dim, builder.model.hidden,
-                                     kept.times(spec.head_dim));
+    return by_output(name + suffix, projection, heads * spec.head_dim, builder.model.hidden, kept.times(spec.head_dim));
   };
   const Range kv_heads = kv_heads_of(spec.kv_heads, builder.shard);
   return {builder,
@@ -18,11 +17,12 @@ Projection build_qkv(Builder& builder, const std::string& name, const AttentionS
            part(".k", spec.k, spec.kv_heads, kv_heads), part(".v", spec.v, spec.kv_heads, kv_heads)}};
 }
 
-Projection build_output(Builder& builder, const std::string& name, const AttentionSpec& spec) {
+OutputProjection build_output(Builder& builder, const std::string& name, const AttentionSpec& spec) {
   const Range inputs = share_of(spec.heads, builder.shard).times(spec.head_dim);
-  return {builder,
-          {ProjectionPart::by_input(name + ".o", spec.o, builder.model.hidden, spec.heads * spec.head_dim, inputs,
-                                    builder.shard)}};
+  // Act-order scatters a rank's heads over all the groups. Without it, they may still end inside one.
+  const bool picked =
+      builder.shard.count > 1 && (!spec.o.column_order.empty() || inputs.count % column_unit(spec.o.format) != 0);
+  return {builder, name + ".o", spec.o, spec.heads * spec.head_dim, inputs, picked};
 }
 
 class AttentionMixer : public Sublayer {
@@ -63,7 +63,7 @@ class AttentionMixer : public Sublayer {
     pass.run(RopeAndCache{qkv, heads_, *q_norm_, *k_norm_, epsilon_, rope_frequencies_, rope_scale_, pass.batch, cache,
                           queries});
     pass.run(Attention{queries, heads_, scale, window_, pass.batch, cache, attended});
-    output_.run(pass, attended, Epilogue::add, residual);
+    output_.add_to(residual, attended, pass);
   }
 
  private:
@@ -74,16 +74,14 @@ class AttentionMixer : public Sublayer {
   float epsilon_, rope_scale_;
   Tensor rope_frequencies_;  // the decoder's
   Range page_columns_;
-  Projection qkv_, output_;
+  Projection qkv_;
+  OutputProjection output_;
   Buffer q_norm_, k_norm_;
 };
 
 }  // namespace
 
-bool divides_among(const AttentionSpec& spec, int ranks) {
-  return heads_divide(spec.heads, spec.kv_heads, ranks) &&
-         (!spec.o.column_order.empty() || spec.heads / ranks * spec.head_dim % column_unit(spec.o.format) == 0);
-}
+bool divides_among(const AttentionSpec& spec, int ranks) { return heads_divide(spec.heads, spec.kv_heads, ranks); }
 
 std::unique_ptr<Sublayer> build_attention(Builder& builder, const std::string& name, const AttentionSpec& spec) {
   return std::make_unique<AttentionMixer>(builder, name, spec);

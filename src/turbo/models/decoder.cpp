@@ -15,15 +15,15 @@ void validate_ranks(const ModelSpec& spec, int ranks) {
     if (divides_among(spec, size)) sizes += concat(", ", size);
   }
   fail<ModelError>("tp: this model's ", attention.heads, " heads, ", attention.kv_heads,
-                   " KV heads and weight groups cannot be cut for ", ranks, " ranks; the sizes that work are ", sizes);
+                   " KV heads and widths cannot be cut for ", ranks, " ranks; the sizes that work are ", sizes);
 }
 
 }  // namespace
 
 bool divides_among(const ModelSpec& spec, int ranks) {
-  return std::all_of(spec.layers.begin(), spec.layers.end(), [&](const LayerSpec& layer) {
-    return divides_among(layer.mixer, ranks) && divides_among(layer.feed_forward, ranks);
-  });
+  return ranks <= spec.vocabulary && std::all_of(spec.layers.begin(), spec.layers.end(), [&](const LayerSpec& layer) {
+           return divides_among(layer.mixer, ranks) && divides_among(layer.feed_forward, ranks);
+         });
 }
 
 Decoder::Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint, WeightStore& weights)
@@ -31,15 +31,16 @@ Decoder::Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint,
   validate(spec);
   validate_ranks(spec, shard.count);
   needs_.hidden = spec.hidden;
+  needs_.logit_columns = ceil_div(spec.vocabulary, shard.count);
   needs_.limits.vocabulary = spec.vocabulary;
   rope_frequencies_ = weights.constant("rope frequencies", spec.rope.frequencies);
   Builder builder{spec, shard, footprint, weights, needs_, *rope_frequencies_};
-  const auto token_table = [&](const char* name, const ProjectionSpec& table) {
-    return Projection(builder,
-                      {ProjectionPart::by_output(name, table, spec.vocabulary, spec.hidden, {0, spec.vocabulary})});
+  const auto token_table = [&](const char* name, const ProjectionSpec& table, Range tokens) {
+    return Projection(builder, {by_output(name, table, spec.vocabulary, spec.hidden, tokens)});
   };
+  const ProjectionSpec embedding{spec.embedding, false, ""};
 
-  embedding_ = token_table("embedding", {spec.embedding, false, ""});
+  embedding_ = token_table("embedding", embedding, {0, spec.vocabulary});
   for (const LayerSpec& layer : spec.layers) {
     const std::string name = concat("layers.", layers_.size());
     layers_.push_back({weights.norm_weight(name + ".mixer_norm.weight", spec.hidden),
@@ -48,7 +49,11 @@ Decoder::Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint,
                        build_feed_forward(builder, name + ".feed_forward", layer.feed_forward)});
   }
   norm_ = weights.norm_weight("norm.weight", spec.hidden);
-  if (!spec.tied) head_ = token_table("head", spec.head);
+  if (!spec.tied) {
+    head_ = token_table("head", spec.head, share_of(spec.vocabulary, shard));
+  } else if (shard.count > 1) {
+    head_ = token_table("embedding", embedding, share_of(spec.vocabulary, shard));
+  }
 }
 
 Tensor Decoder::forward(const Pass& pass) const {

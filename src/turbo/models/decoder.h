@@ -9,7 +9,7 @@
 
 namespace turbo {
 
-// Whether its heads and weight groups can be cut for that many ranks.
+// Whether its heads and widths can be cut for that many ranks.
 bool divides_among(const ModelSpec& spec, int ranks);
 
 class Decoder {
@@ -21,6 +21,7 @@ class Decoder {
 
   // Runs the batch's tokens through the layers, adding them to the cache. Returns their states, [tokens, hidden] f32.
   Tensor forward(const Pass& pass) const;
+  // This rank's share of the vocabulary, as `share_of` cuts it.
   // logits[i] comes from states[rows[i]], or from states[i] if there are no `rows`.
   void head(const Pass& pass, const Tensor& states, const Tensor& rows, const Tensor& logits) const;
 
@@ -35,7 +36,7 @@ class Decoder {
   Needs needs_;
   float epsilon_;
   Buffer rope_frequencies_;
-  std::optional<Projection> embedding_, head_;  // no head if it is tied; every rank holds both whole
+  std::optional<Projection> embedding_, head_;  // every rank holds the whole embedding, and a lone one no tied head
   std::vector<Layer> layers_;
   Buffer norm_;
 };

@@ -10,20 +10,26 @@ namespace {
 // The hidden activations of some bf16 models pass fp16's 65,504. Scaling by a power of two loses no digits.
 constexpr float kHiddenScale = 0x1p-7f;
 
-// A rank takes whole groups of `down`, so shares may differ by one.
+bool has_a_group_each(const FeedForwardSpec& spec, int ranks) {
+  return spec.width / column_unit(spec.down.format) >= ranks;
+}
+
+// A rank takes whole groups of `down`, so shares may differ by one. If there are too few, they are split.
 Range hidden_share(const FeedForwardSpec& spec, Shard shard) {
-  const int64_t unit = column_unit(spec.down.format);
+  const int64_t unit = has_a_group_each(spec, shard.count) ? column_unit(spec.down.format) : kPickedGroup;
   return share_of(spec.width / unit, shard).times(unit);
 }
 
+// The hidden activations are made in the order of `down`'s stored columns, so it needs no column order of its own.
 class FeedForward : public Sublayer {
  public:
   FeedForward(Builder& builder, const std::string& name, const FeedForwardSpec& spec)
       : share_(hidden_share(spec, builder.shard)),
-        down_(builder, {ProjectionPart::by_input(name + ".down", spec.down, builder.model.hidden, spec.width, share_,
-                                                 builder.shard)}) {
-    const auto gate = ProjectionPart::by_output(name + ".gate", spec.gate, spec.width, builder.model.hidden, share_);
-    const auto up = ProjectionPart::by_output(name + ".up", spec.up, spec.width, builder.model.hidden, share_);
+        down_(builder, name + ".down", {spec.down.format, spec.down.bias, ""}, spec.width, share_,
+              !has_a_group_each(spec, builder.shard.count)) {
+    StoredMatrix gate = by_output(name + ".gate", spec.gate, spec.width, builder.model.hidden, share_);
+    StoredMatrix up = by_output(name + ".up", spec.up, spec.width, builder.model.hidden, share_);
+    gate.row_order = up.row_order = spec.down.column_order;
     if (can_fuse(gate, up)) {
       gate_up_ = Projection(builder, {gate, up}, Fusion::interleaved);
     } else {
@@ -41,19 +47,19 @@ class FeedForward : public Sublayer {
       gate_->run(pass, x, Epilogue::store, hidden);
       up_->run(pass, x, Epilogue::swiglu_onto, hidden, 1, kHiddenScale);
     }
-    down_.run(pass, hidden, Epilogue::add, residual, 1 / kHiddenScale);
+    down_.add_to(residual, hidden, pass, 1 / kHiddenScale);
   }
 
  private:
   Range share_;
   std::optional<Projection> gate_up_, gate_, up_;  // the first, or the other two
-  Projection down_;
+  OutputProjection down_;
 };
 
 }  // namespace
 
 bool divides_among(const FeedForwardSpec& spec, int ranks) {
-  return spec.width / column_unit(spec.down.format) >= ranks;
+  return has_a_group_each(spec, ranks) || spec.width / kPickedGroup >= ranks;
 }
 
 std::unique_ptr<Sublayer> build_feed_forward(Builder& builder, const std::string& name, const FeedForwardSpec& spec) {

@@ -1,40 +1,48 @@
 #include "turbo/models/projection.h"
 
 namespace turbo {
+namespace {
 
-ProjectionPart ProjectionPart::by_output(std::string name, const ProjectionSpec& spec, int64_t rows, int64_t columns,
-                                         Range outputs) {
+// Terms travel in fp16, and some models' outputs pass its 65,504. Scaled by this, each term and each sum of terms may
+// reach 8 million, and the smallest are still kept to within 4e-6.
+constexpr float kTermScale = 0x1p-7f;
+
+StoredMatrix by_input(const Builder& builder, std::string name, const ProjectionSpec& spec, int64_t columns,
+                      Range inputs, bool picked) {
+  const MatrixShape shape{builder.model.hidden, columns, spec.format};
+  StoredMatrix matrix{std::move(name), shape, spec.bias, spec.column_order,
+                      Cut::of_columns(shape, inputs, builder.shard)};
+  matrix.bias_scale = builder.shard.count == 1 ? 1 : kTermScale;
+  matrix.picked = picked;
+  return matrix;
+}
+
+}  // namespace
+
+StoredMatrix by_output(std::string name, const ProjectionSpec& spec, int64_t rows, int64_t columns, Range outputs) {
   const MatrixShape shape{rows, columns, spec.format};
-  return {{std::move(name), shape, spec.bias, Cut::of_rows(shape, outputs)}, spec.column_order, {0, columns}};
+  return {std::move(name), shape, spec.bias, spec.column_order, Cut::of_rows(shape, outputs)};
 }
 
-ProjectionPart ProjectionPart::by_input(std::string name, const ProjectionSpec& spec, int64_t rows, int64_t columns,
-                                        Range inputs, Shard shard) {
-  const MatrixShape shape{rows, columns, spec.format};
-  // A column order scatters a rank's inputs over all the groups, so it keeps them all, and feeds the others zeros.
-  const Range kept = spec.column_order.empty() ? inputs : Range{0, columns};
-  return {{std::move(name), shape, spec.bias, Cut::of_columns(shape, kept, shard)}, spec.column_order, inputs};
+bool can_fuse(const StoredMatrix& first, const StoredMatrix& second) {
+  return first.shape.format == second.shape.format && first.column_order == second.column_order;
 }
 
-bool can_fuse(const ProjectionPart& first, const ProjectionPart& second) {
-  return first.matrix.shape.format == second.matrix.shape.format && first.column_order == second.column_order;
-}
-
-Projection::Projection(Builder& builder, const std::vector<ProjectionPart>& parts, Fusion fusion) {
+Projection::Projection(Builder& builder, const std::vector<StoredMatrix>& parts, Fusion fusion) {
   FusedMatrix fused{{}, fusion};
   for (size_t index = 0; index < parts.size(); ++index) {
-    fused.parts.push_back(parts[index].matrix);
+    fused.parts.push_back(parts[index]);
     if (index + 1 < parts.size() && can_fuse(parts[index], parts[index + 1])) continue;
-    add_product(builder, fused, parts[index]);
+    add_product(builder, fused);
     fused.parts.clear();
   }
 }
 
-void Projection::add_product(Builder& builder, const FusedMatrix& fused, const ProjectionPart& part) {
+void Projection::add_product(Builder& builder, const FusedMatrix& fused) {
   const MatrixShape shape = fused.shape();
   Product product{builder.weights.matrix(fused), {}};
-  if (!part.column_order.empty()) {
-    product.column_order = builder.weights.column_order(part.column_order, shape.columns, part.inputs);
+  if (fused.parts.front().reorders()) {
+    product.column_order = builder.weights.column_order(fused.parts.front());
     raise_to(builder.needs.gathered_width, shape.columns);
   }
   raise_to(builder.needs.limits.matrix_columns, shape.columns);
@@ -55,6 +63,19 @@ void Projection::run(const Pass& pass, const Tensor& x, Epilogue epilogue, const
     pass.run(Linear{input, &matrix, epilogue, out.slice_columns(first_output, outputs), input_scale, output_scale});
     first_output += outputs;
   }
+}
+
+OutputProjection::OutputProjection(Builder& builder, std::string name, const ProjectionSpec& spec, int64_t columns,
+                                   Range inputs, bool picked)
+    : alone_(builder.shard.count == 1),
+      term_(builder, {by_input(builder, std::move(name), spec, columns, inputs, picked)}) {}
+
+void OutputProjection::add_to(const Tensor& residual, const Tensor& x, const Pass& pass, float input_scale) const {
+  if (alone_) return term_.run(pass, x, Epilogue::add, residual, input_scale);
+  const Tensor term = pass.activations.normed.first_rows(x.rows);
+  term_.run(pass, x, Epilogue::store, term, input_scale * kTermScale);
+  pass.all_reduce(term);
+  pass.run(Scale{term, 1 / kTermScale, true, residual});
 }
 
 }  // namespace turbo

@@ -7,27 +7,16 @@
 
 namespace turbo {
 
-// A stored matrix, with the input that it takes on this rank.
-struct ProjectionPart {
-  StoredMatrix matrix;
-  std::string column_order;
-  Range inputs;
+// The rank has the whole input, and computes `outputs` of the rows.
+StoredMatrix by_output(std::string name, const ProjectionSpec& spec, int64_t rows, int64_t columns, Range outputs);
 
-  // The rank has the whole input, and computes `outputs` of the rows.
-  static ProjectionPart by_output(std::string name, const ProjectionSpec& spec, int64_t rows, int64_t columns,
-                                  Range outputs);
-  // The rank has `inputs` of the columns, and computes their term of every row.
-  static ProjectionPart by_input(std::string name, const ProjectionSpec& spec, int64_t rows, int64_t columns,
-                                 Range inputs, Shard shard);
-};
-
-bool can_fuse(const ProjectionPart& first, const ProjectionPart& second);
+bool can_fuse(const StoredMatrix& first, const StoredMatrix& second);
 
 // The products of one input with some matrices, side by side. Neighbours that are stored alike become one product.
 class Projection {
  public:
   // Parts to be interleaved must be able to fuse.
-  Projection(Builder& builder, const std::vector<ProjectionPart>& parts, Fusion fusion = Fusion::stacked);
+  Projection(Builder& builder, const std::vector<StoredMatrix>& parts, Fusion fusion = Fusion::stacked);
 
   // As Linear.
   void run(const Pass& pass, const Tensor& x, Epilogue epilogue, const Tensor& out, float input_scale = 1,
@@ -41,9 +30,24 @@ class Projection {
     Buffer column_order;  // empty if the columns are in the input's order
   };
 
-  void add_product(Builder& builder, const FusedMatrix& fused, const ProjectionPart& part);
+  void add_product(Builder& builder, const FusedMatrix& fused);
 
   std::vector<Product> products_;
+};
+
+// The projection that ends a sublayer. A rank has some of its inputs, and computes their term of every output.
+class OutputProjection {
+ public:
+  // `columns` inputs, of which the rank has `inputs`. The ranks agree on `picked`: see StoredMatrix.
+  OutputProjection(Builder& builder, std::string name, const ProjectionSpec& spec, int64_t columns, Range inputs,
+                   bool picked);
+
+  // residual += the sum of all ranks' terms.
+  void add_to(const Tensor& residual, const Tensor& x, const Pass& pass, float input_scale = 1) const;
+
+ private:
+  bool alone_;
+  Projection term_;
 };
 
 }  // namespace turbo

@@ -16,6 +16,7 @@ struct Needs {
   int64_t inner_width = 0;
   int64_t query_width = 0;
   int64_t gathered_width = 0;
+  int64_t logit_columns = 0;  // the most of the vocabulary that any rank computes
   int64_t page_elements = 0;  // fp16 values in a page of the cache, over all layers
   OpLimits limits;            // those that follow from the model alone
 };
@@ -34,7 +35,7 @@ struct Builder {
 // Buffers that all layers share. Each has a row for every token of the largest step.
 struct Activations {
   Tensor residual;  // [tokens, hidden] f32
-  Tensor normed;    // [tokens, hidden] act
+  Tensor normed;    // [tokens, hidden] act: a sublayer's input, and once that is spent, this rank's term of its output
   Tensor inner;     // act: a sublayer's own
   Tensor queries;   // act: likewise
   Tensor gathered;  // act: a projection's reordered input
@@ -45,9 +46,10 @@ inline Tensor table_in(const Tensor& buffer, int64_t rows, int64_t columns) {
   return buffer.view(buffer.dtype, rows, columns);
 }
 
-// One batch's way through the model. The model only names ops, and `run` decides what becomes of them.
+// One batch's way through the model. The model only names its work, and these functions decide what becomes of it.
 struct Pass {
   std::function<void(const Op&)> run;
+  std::function<void(const Tensor&)> all_reduce;  // never called for a model of one rank
   Batch batch;
   Tensor cache;  // [pages, Needs::page_elements] f16
   Activations activations;

@@ -1,5 +1,7 @@
 #include "turbo/models/weight_loader.h"
 
+#include <numeric>
+
 #include "turbo/core/error.h"
 #include "turbo/core/transfer.h"
 
@@ -17,22 +19,15 @@ Matrix WeightLoader::matrix(const FusedMatrix& fused) {
 }
 
 Buffer WeightLoader::norm_weight(const std::string& name, int64_t size) {
-  const HostTensor stored = read_floats(name, size);
-  std::vector<float> values(size);
-  widen(stored.tensor.data, stored.tensor.dtype, values.data(), size);
-  return constant(name, values);
+  return constant(name, read_floats(name, size));
 }
 
-Buffer WeightLoader::column_order(const std::string& name, int64_t columns, Range inputs) {
-  const HostTensor order = read(name, DType::i32, 1, columns);
-  std::vector<bool> taken(columns);
-  for (int64_t column = 0; column < columns; ++column) {
-    const int32_t input = order.tensor.as<int32_t>()[column];
-    require<ModelError>(input >= 0 && input < columns, name, ": expected inputs 0 to ", columns - 1, ", found ", input);
-    require<ModelError>(!taken[input], name, ": expected each input once, found ", input, " twice");
-    taken[input] = true;
-  }
-  return upload(name, Tensor::host(slice_column_order(order.tensor, inputs).data(), DType::i32, 1, columns));
+Buffer WeightLoader::column_order(const StoredMatrix& matrix) {
+  const std::vector<int32_t> order = read_order(matrix.column_order, matrix.shape.columns);
+  const Range& inputs = matrix.cut.columns;
+  std::vector<int32_t> taken = columns_taking(inputs, order, matrix.shape.format, matrix.kept_shape().columns);
+  for (int32_t& column : taken) column = column < 0 ? -1 : order[column] - inputs.first;
+  return upload(matrix.name + ".column_order", Tensor::host(taken.data(), DType::i32, 1, taken.size()));
 }
 
 Buffer WeightLoader::constant(const std::string& name, const std::vector<float>& values) {
@@ -47,17 +42,46 @@ HostTensor WeightLoader::read(const std::string& name, DType dtype, int64_t rows
   return stored;
 }
 
-HostTensor WeightLoader::read_floats(const std::string& name, int64_t size) {
-  HostTensor stored = source_.read(name);
+std::vector<float> WeightLoader::read_floats(const std::string& name, int64_t size) {
+  const HostTensor stored = source_.read(name);
   const Tensor& found = stored.tensor;
   require<ModelError>(is_float(found.dtype) && found.rows == 1 && found.columns == size, name, ": expected [1, ", size,
                       "] of a float type, found ", found);
-  return stored;
+  std::vector<float> values(size);
+  widen(found.data, found.dtype, values.data(), size);
+  return values;
+}
+
+std::vector<int32_t> WeightLoader::read_order(const std::string& name, int64_t size) {
+  std::vector<int32_t> order(size);
+  if (name.empty()) {
+    std::iota(order.begin(), order.end(), 0);
+    return order;
+  }
+  std::copy_n(read(name, DType::i32, 1, size).tensor.as<int32_t>(), size, order.begin());
+  std::vector<bool> taken(size);
+  for (const int32_t input : order) {
+    require<ModelError>(input >= 0 && input < size, name, ": expected inputs 0 to ", size - 1, ", found ", input);
+    require<ModelError>(!taken[input], name, ": expected each input once, found ", input, " twice");
+    taken[input] = true;
+  }
+  return order;
+}
+
+PickedMatrix WeightLoader::kept_of(const HostMatrix& whole, const StoredMatrix& part) {
+  const auto& [rows, columns, format] = part.shape;
+  const Cut& cut = part.cut;
+  if (!part.row_order.empty())
+    return pick_rows(whole, &read_order(part.row_order, rows)[cut.rows.first], cut.rows.count);
+  if (!part.picked) return {slice(whole, cut), {}};
+  const std::vector<int32_t> order = read_order(part.column_order, columns);
+  return pick_columns(slice(whole, {cut.rows, {0, columns}, cut.bias}),
+                      columns_taking(cut.columns, order, format, part.kept_shape().columns));
 }
 
 void WeightLoader::write(Matrix& matrix, const StoredMatrix& part, int64_t first_row, int64_t row_step) {
   const auto& [rows, columns, format] = part.shape;
-  HostTensor weight, scales, zeros, bias;
+  HostTensor weight, scales, zeros;
   if (format.quantized()) {
     weight = read(part.name + ".weight", DType::u8, rows, columns * format.bits / 8);
     scales = read(part.name + ".scales", format.dtype, rows, columns / format.group);
@@ -65,13 +89,13 @@ void WeightLoader::write(Matrix& matrix, const StoredMatrix& part, int64_t first
   } else {
     weight = read(part.name + ".weight", format.dtype, rows, columns);
   }
-  if (part.bias) {
-    bias = read_floats(part.name + ".bias", rows);
-    bias.tensor = bias.tensor.view(bias.tensor.dtype, rows, 1);
-  }
-  const HostMatrix whole{part.shape, weight.tensor, scales.tensor, zeros.tensor, bias.tensor};
+  std::vector<float> bias = part.bias ? read_floats(part.name + ".bias", rows) : std::vector<float>();
+  for (float& value : bias) value *= part.bias_scale;
+  const PickedMatrix kept = kept_of({part.shape, weight.tensor, scales.tensor, zeros.tensor,
+                                     part.bias ? Tensor::host(bias.data(), DType::f32, rows, 1) : Tensor{}},
+                                    part);
   try {
-    backend_.write_rows(matrix, slice(whole, part.cut), first_row, row_step);
+    backend_.write_rows(matrix, kept.matrix, first_row, row_step);
   } catch (const ModelError& error) {
     fail<ModelError>(part.name, ": ", error.what());
   }

@@ -15,7 +15,20 @@ struct StoredMatrix {
   std::string name;  // without ".weight"
   MatrixShape shape;
   bool bias = false;
+  std::string column_order;  // as in ProjectionSpec
   Cut cut;
+  float bias_scale = 1;
+  // Empty, or the column order of the matrix that reads this one's outputs. The cut then counts rows in that order.
+  std::string row_order = "";
+  // The cut counts inputs, which need not fill whole groups, and the rank picks out the columns that take them.
+  bool picked = false;
+
+  MatrixShape kept_shape() const {
+    if (picked) return picked_shape(shape, cut.columns.count, !column_order.empty());
+    return {cut.rows.count, cut.columns.count, shape.format};
+  }
+  // Whether the kept columns are not simply the rank's inputs, in order.
+  bool reorders() const { return !column_order.empty() || kept_shape().columns != cut.columns.count; }
 };
 
 enum class Fusion { stacked, interleaved };
@@ -26,7 +39,8 @@ struct FusedMatrix {
   Fusion fusion = Fusion::stacked;
 
   MatrixShape shape() const {
-    MatrixShape fused{0, parts.front().cut.columns.count, parts.front().shape.format};
+    MatrixShape fused = parts.front().kept_shape();
+    fused.rows = 0;
     for (const StoredMatrix& part : parts) fused.rows += part.cut.rows.count;
     return fused;
   }
@@ -39,8 +53,8 @@ class WeightStore {
   virtual Matrix matrix(const FusedMatrix& fused) = 0;
   // [1, size] f32.
   virtual Buffer norm_weight(const std::string& name, int64_t size) = 0;
-  // [1, columns] i32, for GatherColumns on a rank that holds `inputs` of the matrix's input.
-  virtual Buffer column_order(const std::string& name, int64_t columns, Range inputs) = 0;
+  // [1, kept columns] i32, for GatherColumns on the rank's inputs.
+  virtual Buffer column_order(const StoredMatrix& matrix) = 0;
   // [1, values.size()] f32.
   virtual Buffer constant(const std::string& name, const std::vector<float>& values) = 0;
 };
@@ -56,7 +70,9 @@ class WeightCounter : public WeightStore {
     return {fused.shape(), count(footprint_.matrix_bytes(fused.shape()))};
   }
   Buffer norm_weight(const std::string&, int64_t size) override { return count(size * sizeof(float)); }
-  Buffer column_order(const std::string&, int64_t columns, Range) override { return count(columns * sizeof(int32_t)); }
+  Buffer column_order(const StoredMatrix& matrix) override {
+    return count(matrix.kept_shape().columns * sizeof(int32_t));
+  }
   Buffer constant(const std::string&, const std::vector<float>& values) override {
     return count(values.size() * sizeof(float));
   }

@@ -1,10 +1,46 @@
 #include "turbo/weights/slice.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "turbo/core/error.h"
 
 namespace turbo {
+namespace {
+
+// Zeroed, of `like`'s type, and absent if that is.
+Tensor add_table(PickedMatrix& owner, const Tensor& like, int64_t rows, int64_t columns) {
+  if (!like) return {};
+  owner.storage.push_back(std::make_unique<uint8_t[]>(rows * columns * size_of(like.dtype)));
+  return Tensor::host(owner.storage.back().get(), like.dtype, rows, columns);
+}
+
+// Column c of the result is `source`'s column columns[c], or 0 for -1.
+Tensor pick_elements(PickedMatrix& owner, const Tensor& source, const std::vector<int32_t>& columns) {
+  const Tensor target = add_table(owner, source, source.rows, columns.size());
+  const int64_t width = size_of(source.dtype);
+  for (int64_t row = 0; row < target.rows; ++row) {
+    const uint8_t* from = source.row<uint8_t>(row);
+    uint8_t* to = target.row<uint8_t>(row);
+    for (size_t c = 0; c < columns.size(); ++c) {
+      if (columns[c] >= 0) std::memcpy(to + c * width, from + columns[c] * width, width);
+    }
+  }
+  return target;
+}
+
+Tensor pick_nibbles(PickedMatrix& owner, const Tensor& source, const std::vector<int32_t>& columns) {
+  const Tensor target = add_table(owner, source, source.rows, columns.size() / 2);
+  for (int64_t row = 0; row < target.rows; ++row) {
+    const uint8_t* from = source.row<uint8_t>(row);
+    uint8_t* to = target.row<uint8_t>(row);
+    const auto nibble = [from](int32_t column) { return column < 0 ? 0 : from[column / 2] >> column % 2 * 4 & 15; };
+    for (int64_t i = 0; i < target.columns; ++i) to[i] = nibble(columns[2 * i]) | nibble(columns[2 * i + 1]) << 4;
+  }
+  return target;
+}
+
+}  // namespace
 
 Range share_of(int64_t units, Shard shard) {
   const int64_t each = units / shard.count, extra = units % shard.count;
@@ -38,13 +74,63 @@ HostMatrix slice(const HostMatrix& whole, const Cut& cut) {
           whole.bias && cut.bias ? whole.bias.slice_rows(cut.rows.first, cut.rows.count) : Tensor{}};
 }
 
-std::vector<int32_t> slice_column_order(const Tensor& order, Range inputs) {
-  std::vector<int32_t> local(order.columns);
-  for (int64_t column = 0; column < order.columns; ++column) {
-    const int64_t input = order.as<int32_t>()[column] - inputs.first;
-    local[column] = input >= 0 && input < inputs.count ? static_cast<int32_t>(input) : -1;
+PickedMatrix pick_rows(const HostMatrix& whole, const int32_t* rows, int64_t count) {
+  PickedMatrix picked;
+  const auto pick = [&](const Tensor& source) {
+    const Tensor target = add_table(picked, source, count, source.columns);
+    for (int64_t row = 0; row < target.rows; ++row) {
+      std::memcpy(target.row<char>(row), source.row<char>(rows[row]), source.columns * size_of(source.dtype));
+    }
+    return target;
+  };
+  picked.matrix = {{count, whole.shape.columns, whole.shape.format},
+                   pick(whole.weight),
+                   pick(whole.scales),
+                   pick(whole.zeros),
+                   pick(whole.bias)};
+  return picked;
+}
+
+MatrixShape picked_shape(const MatrixShape& whole, int64_t inputs, bool scattered) {
+  MatrixShape shape{whole.rows, inputs, whole.format};
+  if (!whole.format.quantized()) return shape;
+  shape.format.group = kPickedGroup;
+  if (scattered) {
+    // Each stored group may leave a picked one with a single column.
+    const int64_t padding = whole.columns / whole.format.group * (kPickedGroup - 1);
+    shape.columns = std::min(whole.columns, (inputs + padding) / kPickedGroup * kPickedGroup);
+  } else if (inputs % kPickedGroup != 0) {
+    shape.columns = round_up(inputs, kPickedGroup) + kPickedGroup;  // only the two ends are padded
   }
-  return local;
+  return shape;
+}
+
+std::vector<int32_t> columns_taking(Range inputs, const std::vector<int32_t>& order, const MatrixFormat& format,
+                                    int64_t count) {
+  std::vector<int32_t> columns;
+  for (size_t column = 0; column < order.size(); ++column) {
+    if (format.quantized() && column % format.group == 0) columns.resize(round_up(columns.size(), kPickedGroup), -1);
+    if (order[column] >= inputs.first && order[column] < inputs.first + inputs.count) columns.push_back(column);
+  }
+  require(static_cast<int64_t>(columns.size()) <= count, "slice: ", columns.size(), " columns do not fit in ", count);
+  columns.resize(count, -1);
+  return columns;
+}
+
+PickedMatrix pick_columns(const HostMatrix& whole, const std::vector<int32_t>& columns) {
+  const MatrixFormat& format = whole.shape.format;
+  PickedMatrix picked{whole, {}};
+  HostMatrix& matrix = picked.matrix;
+  matrix.shape.columns = columns.size();
+  matrix.weight = (format.bits == 4 ? pick_nibbles : pick_elements)(picked, whole.weight, columns);
+  if (!format.quantized()) return picked;
+
+  std::vector<int32_t> groups;
+  for (size_t c = 0; c < columns.size(); c += kPickedGroup) groups.push_back(std::max(columns[c], 0) / format.group);
+  matrix.shape.format.group = kPickedGroup;
+  matrix.scales = pick_elements(picked, whole.scales, groups);
+  matrix.zeros = pick_elements(picked, whole.zeros, groups);
+  return picked;
 }
 
 }  // namespace turbo

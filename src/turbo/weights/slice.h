@@ -1,7 +1,8 @@
-// Cutting weights for tensor parallelism. A slice is a view: nothing is copied.
+// Cutting weights for tensor parallelism. A slice is a view, and what is picked is a copy.
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "turbo/ops/matrix.h"
@@ -49,7 +50,26 @@ struct Cut {
 
 HostMatrix slice(const HostMatrix& whole, const Cut& cut);
 
-// A column order for a rank that holds only `inputs`: they are counted from its first, and the others become -1.
-std::vector<int32_t> slice_column_order(const Tensor& order, Range inputs);
+// A matrix with memory of its own.
+struct PickedMatrix {
+  HostMatrix matrix;
+  std::vector<std::unique_ptr<uint8_t[]>> storage;
+};
+
+PickedMatrix pick_rows(const HostMatrix& whole, const int32_t* rows, int64_t count);
+
+// Inputs that do not fill whole groups are picked out of them into groups of this size, and padded.
+inline constexpr int kPickedGroup = 32;
+
+// A shape that holds any `inputs` of the columns: neighbours, or `scattered` ones.
+MatrixShape picked_shape(const MatrixShape& whole, int64_t inputs, bool scattered);
+
+// The stored columns that take `inputs`, where column c takes input order[c]. Those of each stored group start a new
+// picked group, and -1 pads the list to `count`.
+std::vector<int32_t> columns_taking(Range inputs, const std::vector<int32_t>& order, const MatrixFormat& format,
+                                    int64_t count);
+
+// `columns` is such a list. Padding gets some finite weight, so its input must be 0. The bias is still `whole`'s.
+PickedMatrix pick_columns(const HostMatrix& whole, const std::vector<int32_t>& columns);
 
 }  // namespace turbo

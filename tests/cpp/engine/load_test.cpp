@@ -6,7 +6,7 @@
 #include "engine/client.h"
 #include "support/backends.h"
 #include "support/tiny_model.h"
-#include "turbo/engine/rank.h"
+#include "turbo/engine/team.h"
 
 namespace turbo::test {
 namespace {
@@ -36,7 +36,7 @@ struct Service {
     Plan plan = make_plan(spec, settings, {kind, backend->name(), backend->free_bytes()});
     plan.steps_in_flight = steps_in_flight;
     auto executor =
-        std::make_unique<GatedExecutor>(load_rank(std::move(backend), spec, plan, model), gate.get_future());
+        std::make_unique<GatedExecutor>(load_team(Devices(std::move(backend)), spec, plan, model), gate.get_future());
     engine =
         std::make_unique<Engine>(std::move(executor), plan, Vocabulary{spec.vocabulary, spec.token_limit}, Checks::on);
   }

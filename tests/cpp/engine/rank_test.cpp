@@ -1,4 +1,4 @@
-#include "turbo/engine/rank.h"
+#include "turbo/engine/team.h"
 
 #include <gtest/gtest.h>
 
@@ -88,7 +88,7 @@ class RankTest : public testing::TestWithParam<BackendKind> {
     if (!backend) backend = test::open(GetParam());
     allocator = &backend->allocator();
     plan = make_plan(model.spec(), settings, {GetParam(), "", kGiB});
-    return load_rank(std::move(backend), model.spec(), plan, model);
+    return load_team(Devices(std::move(backend)), model.spec(), plan, model);
   }
 
   // Roundings are independent, so their relative errors add in quadrature. Each is at most `unit` and typically under
@@ -284,7 +284,7 @@ TEST_P(RankTest, PenaltiesCountWhatWasGeneratedInThisSlotAndNothingElse) {
   EXPECT_EQ(run(*rank, {{sequence_in(2, 3, {}, sampling)}, {}})[0].tokens.at(0).token, 10);
 
   plan.steps_in_flight = 2;  // the slot changes hands while its counts are on their way
-  const auto eager = load_rank(test::open(GetParam()), model.spec(), plan, model);
+  const auto eager = load_team(Devices(test::open(GetParam())), model.spec(), plan, model);
   eager->launch(resume({1, 10}, 1));
   eager->launch(resume({10, 11}, 2));
   EXPECT_EQ(eager->finish()[0].tokens.at(0).token, 11);

@@ -25,7 +25,7 @@ constexpr MatrixFormat kFourBits{DType::f16, 4, 32, true};
 class DecoderTest : public testing::Test {
  protected:
   DecoderTest() {
-    backend->prepare({kTokens, 1, kPageTokens, 8, 32, 128, 256, 1 << 20, 1});
+    backend->prepare({kTokens, 1, kPageTokens, 8, 32, 128, 512, 1 << 20, 1});
     const Batch batch{upload<int32_t>({0, 0, kTokens, 0, 0}, DType::i32, 1),
                       upload<int32_t>({0}, DType::i32, 1),
                       upload<int32_t>({7, 3, 9, 1, 4}, DType::i32, kTokens),
@@ -35,6 +35,7 @@ class DecoderTest : public testing::Test {
                       kTokens};
     const auto floats = [&](int width) { return upload(std::vector<float>(kTokens * width), DType::f32, kTokens); };
     pass = {[&](const Op& op) { backend->run(op, backend->stream()); },
+            [](const Tensor&) {},  // each rank adds its own term to the one residual
             batch,
             upload(std::vector<uint16_t>(1 << 15), DType::f16, 1),
             {floats(64), floats(64), floats(512), floats(256), floats(256)}};
@@ -111,16 +112,20 @@ TEST_F(DecoderTest, ProjectionsOfOneInputFuseOnlyWhenStoredAlike) {
 TEST_F(DecoderTest, TheTermsOfAllRanksAddUpToTheWholeLayer) {
   TinyOptions options;
   options.heads = 8;
-  options.head_dim = 32;
-  options.width = 7 * 32;  // groups that do not divide evenly
+  options.head_dim = 24;
+  options.width = 5 * 64;  // neither falls into whole groups for each rank
   options.bias = options.qk_norm = true;
-  for (const auto& [format, column_orders] :
-       {std::pair{MatrixFormat{}, false}, {kFourBits, false}, {kFourBits, true}}) {
+  for (const auto& [format, column_orders] : {std::pair{MatrixFormat{}, false},
+                                              {MatrixFormat{}, true},
+                                              {kFourBits, false},
+                                              {kFourBits, true},
+                                              {{DType::f16, 4, 64, false}, false},
+                                              {{DType::f32, 8, 64, true}, true}}) {
     options.format = format;
     options.column_orders = column_orders;
     TinyModel model(tiny_spec(options));
     const std::vector<float> whole = sum_over_ranks(model, 1);
-    for (const int ranks : {2, 4}) {  // with 4, the KV heads are replicated
+    for (const int ranks : {2, 4, 8}) {  // from 4 on, the KV heads are replicated
       const std::vector<float> sum = sum_over_ranks(model, ranks);
       // Each of the 2 * ranks terms, and each sum of them, is below 8 and is rounded to fp32 once.
       for (size_t index = 0; index < sum.size(); ++index) ASSERT_NEAR(sum[index], whole[index], 4 * ranks * 0x1p-21);
@@ -134,6 +139,7 @@ TEST_F(DecoderTest, ATpThatCannotWorkIsRefusedWithThoseThatCan) {
   TinyModel dense(tiny_spec(options));
   EXPECT_NE(complaint(dense, {0, 3}).find("3 ranks; the sizes that work are 1, 2, 4, 8"), std::string::npos);
   options.format = {DType::f16, 4, 64, false};
+  options.width = 64;
   TinyModel grouped(tiny_spec(options));
   EXPECT_NE(complaint(grouped, {0, 4}).find("4 ranks; the sizes that work are 1, 2"), std::string::npos);
 }

@@ -2,6 +2,10 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <numeric>
+#include <random>
+
 #include "turbo/core/error.h"
 
 namespace turbo {
@@ -81,10 +85,45 @@ TEST_F(SliceOfFourBits, ACutInsideAGroupIsRefused) {
   EXPECT_THROW(slice(whole, Cut::of_columns(whole.shape, {16, 32}, {1, 2})), Error);
 }
 
-TEST(Slice, AColumnOrderDropsTheInputsOfOtherRanks) {
-  const int32_t order[] = {3, 0, 5, 2, 4, 1};
-  EXPECT_EQ(slice_column_order(Tensor::host(order, DType::i32, 1, 6), {2, 2}),
-            (std::vector<int32_t>{1, -1, -1, 0, -1, -1}));
+TEST(Slice, PickedColumnsFitTheirShapeAndKeepEachWeightsScaleAndZero) {
+  std::mt19937 random(5);
+  uint8_t weight[3][192], zeros[3][3];
+  const float scales[3][3] = {{1, 2, 3}, {4, 5, 6}, {7, 8, 9}};
+  std::generate_n(&weight[0][0], sizeof(weight), std::ref(random));
+  std::iota(&zeros[0][0], &zeros[0][0] + sizeof(zeros), 0);
+  const HostMatrix whole{{3, 384, {DType::f32, 4, 128, true}},
+                         Tensor::host(weight, DType::u8, 3, 192),
+                         Tensor::host(scales, DType::f32, 3, 3),
+                         Tensor::host(zeros, DType::u8, 3, 3),
+                         {}};
+  const auto value = [](const HostMatrix& matrix, int row, int column) {
+    const int group = column / matrix.shape.format.group;
+    const int integer = matrix.weight.row<uint8_t>(row)[column / 2] >> column % 2 * 4 & 15;
+    return (integer - matrix.zeros.row<uint8_t>(row)[group]) * matrix.scales.row<float>(row)[group];
+  };
+  std::vector<int32_t> order(384);
+  std::iota(order.begin(), order.end(), 0);
+  for (int shuffles = 0; shuffles < 20; ++shuffles) {
+    for (const int ranks : {2, 3, 4, 8, 16, 48}) {
+      std::vector<int> taken(384);
+      for (int rank = 0; rank < ranks; ++rank) {
+        const Range inputs = share_of(384, {rank, ranks});
+        const MatrixShape shape = picked_shape(whole.shape, inputs.count, shuffles > 0);
+        const std::vector<int32_t> columns = columns_taking(inputs, order, whole.shape.format, shape.columns);
+        const PickedMatrix picked = pick_columns(whole, columns);
+        ASSERT_EQ(picked.matrix.shape.format, shape.format);
+        ASSERT_LT(shape.columns, 384);
+        for (int c = 0; c < shape.columns; ++c) {
+          if (columns[c] < 0) continue;
+          ++taken[columns[c]];
+          ASSERT_EQ(order[columns[c]] / inputs.count, rank);
+          for (int row = 0; row < 3; ++row) ASSERT_EQ(value(picked.matrix, row, c), value(whole, row, columns[c]));
+        }
+      }
+      EXPECT_EQ(taken, std::vector<int>(384, 1));
+    }
+    std::shuffle(order.begin(), order.end(), random);
+  }
 }
 
 }  // namespace

@@ -1,0 +1,33 @@
+// The ranks of one model, as the one executor that the scheduler feeds.
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <vector>
+
+#include "turbo/engine/plan.h"
+#include "turbo/engine/step.h"
+#include "turbo/ops/communicator.h"
+#include "turbo/weights/source.h"
+
+namespace turbo {
+
+// A back end for each rank, and what connects them.
+struct Devices {
+  Devices() = default;
+  explicit Devices(std::unique_ptr<Backend> only) { backends.push_back(std::move(only)); }
+  Devices(Devices&&) = default;
+  ~Devices();  // on any thread
+
+  std::vector<std::unique_ptr<Backend>> backends;
+  std::unique_ptr<Group> group;  // none for a lone rank
+  bool share_a_card = false;
+  // A step takes seconds at most. One that takes this long waits for a rank that will never come.
+  std::chrono::milliseconds step_deadline = std::chrono::minutes(10);
+};
+
+// Allocates all that the plan counts, loads the weights, warms up and captures the graphs. Nothing is allocated later.
+// `source` is read on this thread, and not after the return. A plan that does not fit is an OutOfMemoryError.
+std::unique_ptr<Executor> load_team(Devices devices, const ModelSpec& spec, const Plan& plan, WeightSource& source);
+
+}  // namespace turbo
