@@ -10,7 +10,7 @@ from typing import NamedTuple
 from turbo import _core
 from turbo._fields import INT_MAX
 from turbo.config import EngineConfig
-from turbo.errors import DeviceError
+from turbo.errors import DeviceError, OutOfMemoryError
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +51,13 @@ def _open_cards(config: EngineConfig, visible: list[_core.Card]) -> Device:
         )
     except DeviceError as problem:
         raise _no_fallback(str(problem)) from None
+    except OutOfMemoryError as problem:
+        # Without a context, the driver does not say how much is free.
+        sizes = {f"card {card.ordinal} has {card.total_bytes / 2**30:.2f} GiB": None for card in cards}
+        raise OutOfMemoryError(
+            f"{problem}\nCUDA itself takes up to 1 GiB of a card before a model loads, and less than that is free "
+            f"({', '.join(sizes)} in all). nvidia-smi shows what holds the rest."
+        ) from None
     for rank, (card, library) in enumerate(zip(cards, backend.names, strict=True)):
         logger.info("rank %d: card %d, %s at %s, with %s", rank, card.ordinal, card.name, card.bus_id, library)
     if backend.transport:
@@ -93,7 +100,7 @@ def _choose_cards(config: EngineConfig, visible: list[_core.Card]) -> list[_core
 def _nccl_paths() -> list[str]:
     """Where NVIDIA's wheel puts the library."""
     package = importlib.util.find_spec("nvidia")
-    return [os.path.join(folder, "nccl", "lib") for folder in (package and package.submodule_search_locations) or ()]
+    return [str(Path(folder, "nccl", "lib")) for folder in (package and package.submodule_search_locations) or ()]
 
 
 def _no_fallback(problem: str) -> DeviceError:

@@ -8,10 +8,15 @@ import turbo
 from turbo import _core
 
 os.environ.setdefault("TURBO_CHECK", "1")
+# Ranks may share a card in a later test, and the driver and NCCL read these only once.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+os.environ.setdefault("NCCL_MULTI_RANK_GPU_ENABLE", "1")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs an NVIDIA card and a CUDA build")
+    config.addinivalue_line("markers", "ranks: runs several ranks")
+    config.addinivalue_line("markers", "whole_card: fills or measures the card, so nothing else may use it meanwhile")
 
 
 def why_no_cuda():

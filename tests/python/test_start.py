@@ -61,6 +61,12 @@ def test_a_card_that_is_not_there_is_refused_with_those_that_are(tiny, cards):
         Engine(tiny, devices=[2])
 
 
+def test_more_ranks_than_cards_are_refused_with_the_remedy(tiny, cards):
+    cards(V100)
+    with pytest.raises(DeviceError, match=r"tp=2 needs 2 cards.*0 \(Tesla V100\). Lower tp to 1"):
+        Engine(tiny, tp=2)
+
+
 def test_a_model_too_large_is_refused_before_its_weights_are_read(tmp_path, device):
     folder = write_checkpoint(tmp_path).folder
     edit_json(folder / "config.json", hidden_size=16384, intermediate_size=65536, num_hidden_layers=1000)

@@ -1,0 +1,15 @@
+"""Engines of several ranks."""
+
+import os
+
+import pytest
+
+from turbo import _core
+
+FULL = pytest.mark.skipif(os.environ.get("TURBO_FULL_GPU_TESTS") != "1", reason="slow: set TURBO_FULL_GPU_TESTS=1")
+
+
+def ranks_on(device, tp):
+    """EngineConfig's fields: a card for each rank if there are enough, and otherwise the first for all."""
+    shared = device == "cuda" and len(_core.find_cards().cards) < tp
+    return {"device": device, "tp": tp, "devices": [0] * tp if shared else None}
