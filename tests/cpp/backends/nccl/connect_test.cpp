@@ -86,6 +86,7 @@ TEST_F(NcclTest, AHealthyGroupIsDestroyedAndNotAborted) {
 }
 
 TEST_F(NcclTest, IsFoundInItsPythonPackage) {
+  if (std::getenv("LD_AUDIT")) GTEST_SKIP() << "a simulator may answer to the name libnccl.so.2";
   const TemporaryFolder package;
   std::filesystem::create_directory(package.path() / "lib");
   std::filesystem::create_symlink(path_, package.path() / "lib/libnccl.so.2");
