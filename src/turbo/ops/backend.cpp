@@ -37,6 +37,12 @@ void Backend::run(const Op& op, Stream& stream) {
   launch(op, stream);
 }
 
+void Backend::run(const Op& op, Stream& stream, size_t variant) {
+  admit(op, stream);
+  require(variant < variants(op).size(), name_of(op), ": there is no variant ", variant);
+  launch_variant(op, stream, variant);
+}
+
 void Backend::admit(const Op& op, Stream& stream) {
   require(static_cast<bool>(scratch()), name_of(op), ": the back end has not been prepared");
   validate(op, footprint(), limits_);

@@ -41,6 +41,11 @@ class Backend {
 
   void run(const Op& op, Stream& stream);
 
+  // The names of the kernels that could serve an op; one empty name if there is no choice. Tuning may pick any of
+  // them, so a check runs them all.
+  virtual std::vector<std::string> variants(const Op&) { return {""}; }
+  void run(const Op& op, Stream& stream, size_t variant);
+
   // Reads every byte of a buffer as fast as the device can, on `stream()`: see read_bandwidth.
   virtual void read_through(const Tensor& bytes);
 
@@ -58,6 +63,7 @@ class Backend {
   // `matrix.storage` is all zeros before the first call.
   virtual void pack(Matrix& matrix, const HostMatrix& part, int64_t first_row, int64_t row_step) = 0;
   virtual void launch(const Op& op, Stream& stream) = 0;
+  virtual void launch_variant(const Op& op, Stream& stream, size_t) { launch(op, stream); }
 
  private:
   BackendKind kind_;

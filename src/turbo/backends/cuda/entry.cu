@@ -42,6 +42,16 @@ class CudaBackend final : public Backend {
     cuda::tune(gemm_, ops, tuning_folder_.empty() ? "" : concat(tuning_folder_, "/", file, ".txt"), launcher(stream()));
   }
 
+  std::vector<std::string> variants(const Op& op) override {
+    const auto* linear = std::get_if<Linear>(&op);
+    if (!linear) return Backend::variants(op);
+    std::vector<std::string> names;
+    for (const GemmChoice& choice : gemm_.candidates(GemmClass(*linear), launcher(stream()))) {
+      names.push_back(choice.name());
+    }
+    return names;
+  }
+
   void read_through(const Tensor& bytes) override { cuda::read_through(bytes, launcher(stream())); }
 
  private:
@@ -51,6 +61,11 @@ class CudaBackend final : public Backend {
 
   void launch(const Op& op, Stream& stream) override {
     std::visit([&](const auto& arguments) { dispatch(arguments, launcher(stream)); }, op);
+  }
+  void launch_variant(const Op& op, Stream& stream, size_t variant) override {
+    const auto* linear = std::get_if<Linear>(&op);
+    if (!linear) return launch(op, stream);
+    Gemm::launch(*linear, gemm_.candidates(GemmClass(*linear), launcher(stream))[variant], launcher(stream));
   }
   void dispatch(const Linear& op, const Launcher& launcher) { gemm_.launch(op, launcher); }
   template <class Arguments>

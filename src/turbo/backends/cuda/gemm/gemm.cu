@@ -1,8 +1,6 @@
 #include "turbo/backends/cuda/gemm/gemm.h"
 
 #include <algorithm>
-#include <cmath>
-#include <cstdlib>
 #include <set>
 
 #include "turbo/backends/cuda/gemm/large.h"
@@ -50,7 +48,6 @@ Gemm::Gemm() {
       kernels_[{Format::kBits, Format::kGroup}].push_back({kernel, std::max(resident, 1)});
     }
   });
-  if (const char* forced = std::getenv("TURBO_GEMM_CANDIDATE")) forced_ = std::strtoul(forced, nullptr, 10);
 }
 
 std::vector<GemmChoice> Gemm::candidates(const GemmClass& products, const Launcher& launcher) const {
@@ -68,9 +65,9 @@ std::vector<GemmChoice> Gemm::candidates(const GemmClass& products, const Launch
   const bool large_alone = !guesses.empty() && products.tokens >= kLargeAloneFromTokens;
 
   const std::vector<Loaded>& kernels = kernels_.at({products.bits, products.group});
-  const int64_t wanted_tokens = std::clamp<int64_t>(products.tokens, MmaTile::kColumns, 64);
+  const int64_t block_tokens = std::max<int64_t>(products.tokens, MmaTile::kColumns);
   for (const auto& [kernel, resident] : kernels) {
-    if (large_alone || kernel.tokens != wanted_tokens) continue;
+    if (large_alone || kernel.tokens > block_tokens || kernel.tokens < std::min<int64_t>(block_tokens, 64)) continue;
     const int64_t tiles = ceil_div(products.rows, kernel.rows) * ceil_div(products.tokens, kernel.tokens);
     const int64_t slots = int64_t{launcher.multiprocessors} * resident;
     const int64_t rounds = ceil_div(products.columns, kernel.round_columns);
@@ -98,10 +95,6 @@ std::vector<GemmChoice> Gemm::candidates(const GemmClass& products, const Launch
 
 void Gemm::launch(const Linear& op, const Launcher& launcher) {
   const GemmClass products(op);
-  if (forced_) {
-    const std::vector<GemmChoice> choices = candidates(products, launcher);
-    return launch(op, choices[*forced_ % choices.size()], launcher);
-  }
   if (!chosen_.count(products)) choose(products, candidates(products, launcher).front());
   launch(op, chosen_.at(products), launcher);
 }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <map>
-#include <optional>
 #include <tuple>
 
 #include "turbo/backends/cuda/gemm/kernel.h"
@@ -30,9 +29,7 @@ struct GemmChoice {
 
 class Gemm {
  public:
-  // Loads every kernel. TURBO_GEMM_CANDIDATE=n makes each product take its nth candidate, in a circle, so that a test
-  // or a bug hunt reaches kernels that would not win here.
-  Gemm();
+  Gemm();  // loads every kernel
 
   // Each is right for every product of the class. The first is the best guess.
   std::vector<GemmChoice> candidates(const GemmClass& products, const Launcher& launcher) const;
@@ -49,7 +46,6 @@ class Gemm {
 
   std::map<std::pair<int, int>, std::vector<Loaded>> kernels_;  // by bits and group
   std::map<GemmClass, GemmChoice> chosen_;
-  std::optional<size_t> forced_;
 };
 
 }  // namespace turbo::cuda

@@ -26,7 +26,7 @@ void add_streaming(std::vector<GemmKernel>& kernels) {
 template <class Loop>
 void add_tiled(std::vector<GemmKernel>& kernels) {
   load_kernel(gemm<Loop>, Loop::kSharedBytes);
-  kernels.push_back({concat("tiled-", Loop::kRows, "x", Loop::kTokens, "x", Loop::kStripColumns, "-", Loop::kTeams, "-",
+  kernels.push_back({concat(Loop::kName, "-", Loop::kRows, "x", Loop::kTokens, "x", Loop::kStripColumns, "-",
                             Loop::kMaxThreads / kWarp),
                      gemm<Loop>, Loop::kRows, Loop::kTokens, Loop::kTeams * Loop::kStripColumns, Loop::kMaxThreads,
                      Loop::kSharedBytes});
@@ -40,13 +40,19 @@ std::vector<GemmKernel> load_gemm_kernels() {
   std::vector<GemmKernel> kernels;
   add_streaming<Streaming<Format, 1, kDense ? 1 : kLongStrip>>(kernels);
   add_streaming<Streaming<Format, 2, kShortStrip>>(kernels);
-  add_tiled<Tiled<Format, 1, 4, kShortStrip, 4, 2, kArch == 70 ? 1 : 2>>(kernels);
-  add_tiled<Tiled<Format, 1, 8, kLongStrip, 4, 2, 1>>(kernels);
+  add_tiled<Tiled<Format, WarpCore, 4, kShortStrip, 4, 2, kArch == 70 ? 1 : 2>>(kernels);
+#if TURBO_CUDA_ARCH == 90
+  add_tiled<Tiled<Format, WarpgroupCore, 8, kLongStrip, 4, 1, 2>>(kernels);
   if constexpr (Format::kBits == 4) {
-    add_tiled<Tiled<Format, 1, 8, 2, 4, 1, kArch >= 80 ? 3 : 2>>(kernels);
-    // Only Ampere's tensor cores are fast enough to wait for shared memory, which two row tiles a warp halves.
-    if constexpr (kArch >= 80) add_tiled<Tiled<Format, 2, 8, 1, 4, 1, 2>>(kernels);
+    add_tiled<Tiled<Format, WarpgroupCore, 4, kLongStrip, 4, 1, 3>>(kernels);
+    if constexpr (kLongStrip != 2) add_tiled<Tiled<Format, WarpgroupCore, 8, 2, 4, 1, 3>>(kernels);
+    add_tiled<Tiled<Format, WarpgroupCore, 8, kLongStrip, 4, 2, 1>>(kernels);
+    add_tiled<Tiled<Format, WarpgroupCore, 16, 2, 8, 1, 1>>(kernels);
   }
+#else
+  add_tiled<Tiled<Format, WarpCore, 8, kLongStrip, 4, 2, 1>>(kernels);
+  if constexpr (Format::kBits == 4) add_tiled<Tiled<Format, WarpCore, 8, 2, 4, 1, kArch >= 80 ? 3 : 2>>(kernels);
+#endif
   return kernels;
 }
 
