@@ -19,8 +19,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
-PYTEST = [sys.executable, "-m", "pytest", "-q", "-rP", "-p", "no:cacheprovider"]
-PARTS = ["ops", "kernels", "engine", "python", "memcheck", "racecheck"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-rPfEs", "-p", "no:cacheprovider"]
+CUDA_TESTS, RANK_TESTS = "*cuda*:*Cuda*", "cuda/GroupTest*:cuda/*Ranks*"
+PARTS = ["ops", "kernels", "engine", "python", "memcheck", "racecheck", "ranks", "memory"]
+ALONE = {"ranks", "memory"}  # these wait for one another on the card, or measure it, so nothing runs beside them
 
 
 class Job(NamedTuple):
@@ -40,20 +42,28 @@ def runnable_architectures(build: Path) -> list[str]:
 
 
 def jobs_of(architecture: str, build: Path) -> Iterator[Job]:
-    def gtest(program: str, tests: str = "cuda/*") -> list[str]:
+    def gtest(program: str, tests: str = f"{CUDA_TESTS}-{RANK_TESTS}") -> list[str]:
         return [str(build / program), "--gtest_brief=1", f"--gtest_filter={tests}"]
 
     checked = {"TURBO_ARCH": architecture, "TURBO_CHECK": "1"}
     yield Job("ops", f"{architecture} op suite", gtest("test_ops"), checked)
     yield Job("kernels", f"{architecture} every GEMM candidate", gtest("test_backends"), checked)
     yield Job("engine", f"{architecture} engine", gtest("test_engine"), checked)
-    yield Job("python", f"{architecture} Python tests", [*PYTEST, "-m", "cuda"], checked)
+    yield Job(
+        "python", f"{architecture} Python tests", [*PYTEST, "-m", "cuda and not ranks and not whole_card"], checked
+    )
+    yield Job("ranks", f"{architecture} collectives", gtest("test_backends", RANK_TESTS), checked)
+    every_size = {**checked, "TURBO_FULL_GPU_TESTS": "1"}
+    yield Job(
+        "ranks", f"{architecture} several ranks", [*PYTEST, "-m", "cuda and ranks and not whole_card"], every_size
+    )
+    yield Job("memory", f"{architecture} a full card", [*PYTEST, "-m", "cuda and whole_card"], checked)
 
     # The guard tests overrun a buffer on purpose.
     subjects = {
         "op suite": gtest("test_ops", "cuda/*-*Guard*"),
         "every GEMM candidate": gtest("test_backends", "cuda/GemmCandidates*"),
-        "goldens": [*PYTEST, "-m", "cuda", "tests/python/test_goldens.py"],
+        "goldens": [*PYTEST, "-m", "cuda and not ranks", "tests/python/test_goldens.py"],
     }
     for tool in ("memcheck", "racecheck"):
         sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
@@ -99,7 +109,8 @@ def main() -> int:
         parser.error(f"{build} holds no CUDA library that this card can run")
     jobs = [job for name in architectures for job in jobs_of(name, build) if job.part in args.parts]
     with ThreadPoolExecutor(args.jobs) as pool:
-        results = list(pool.map(lambda job: run(job, logs, args.timeout), jobs))
+        results = list(pool.map(lambda job: run(job, logs, args.timeout), (j for j in jobs if j.part not in ALONE)))
+    results += [run(job, logs, args.timeout) for job in jobs if job.part in ALONE]
     print(f"{sum(results)} of {len(results)} parts passed. Their output is in {logs}")
     if not all(results):
         return 1
