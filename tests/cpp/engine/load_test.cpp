@@ -4,9 +4,9 @@
 #include <future>
 
 #include "engine/client.h"
+#include "engine/devices.h"
 #include "support/backends.h"
 #include "support/tiny_model.h"
-#include "turbo/engine/team.h"
 
 namespace turbo::test {
 namespace {
@@ -29,14 +29,15 @@ class GatedExecutor : public Executor {
 };
 
 struct Service {
-  Service(BackendKind kind, const Settings& settings, int steps_in_flight) {
+  Service(const Ranks& ranks, Settings settings, int steps_in_flight) {
     TinyModel model;
     const ModelSpec& spec = model.spec();
-    std::unique_ptr<Backend> backend = open(kind, settings.threads);
-    Plan plan = make_plan(spec, settings, {kind, backend->name(), backend->free_bytes()});
+    settings.tp = ranks.count;
+    settings.threads = 2;
+    Plan plan = make_plan(spec, settings, {ranks.kind, "", 4 * kGiB});
     plan.steps_in_flight = steps_in_flight;
     auto executor =
-        std::make_unique<GatedExecutor>(load_team(Devices(std::move(backend)), spec, plan, model), gate.get_future());
+        std::make_unique<GatedExecutor>(load_team(open_devices(ranks), spec, plan, model), gate.get_future());
     engine =
         std::make_unique<Engine>(std::move(executor), plan, Vocabulary{spec.vocabulary, spec.token_limit}, Checks::on);
   }
@@ -66,14 +67,14 @@ std::vector<Request> mixed_requests(int count, int new_tokens) {
 
 bool is_cancelled(RequestId id) { return id % 5 == 3; }
 
-std::map<RequestId, Answer> answers_under_load(BackendKind kind, const std::vector<Request>& requests, int chunk,
+std::map<RequestId, Answer> answers_under_load(const Ranks& ranks, const std::vector<Request>& requests, int chunk,
                                                int steps_in_flight) {
   Settings settings;
   settings.session_len = 4 * kPageTokens;
   settings.cache_tokens = 7 * kPageTokens;
   settings.max_batch_size = 4;
   settings.max_prefill_token_num = chunk;
-  Service service(kind, settings, steps_in_flight);
+  Service service(ranks, settings, steps_in_flight);
   for (const Request& request : requests) service.engine->submit(request, service.client.outbox);
   service.gate.set_value();
   for (RequestId id = 0; id < static_cast<RequestId>(requests.size()); ++id) {
@@ -90,12 +91,12 @@ std::map<RequestId, Answer> answers_under_load(BackendKind kind, const std::vect
   return service.client.answers;
 }
 
-std::vector<Answer> answers_alone(const std::vector<Request>& requests) {
+std::vector<Answer> answers_alone(const Ranks& ranks, const std::vector<Request>& requests) {
   Settings settings;
   settings.session_len = 4 * kPageTokens;
   settings.cache_tokens = 4 * kPageTokens;
   settings.prefix_caching = false;
-  Service service(BackendKind::cpu, settings, 1);
+  Service service(ranks, settings, 1);
   service.gate.set_value();
   std::vector<Answer> answers;
   for (const Request& request : requests) {
@@ -104,12 +105,15 @@ std::vector<Answer> answers_alone(const std::vector<Request>& requests) {
   return answers;
 }
 
-TEST(EngineUnderLoad, CpuAnswersAreBitIdenticalToSoloAnswers) {
+using CpuUnderLoad = testing::TestWithParam<Ranks>;
+using CudaUnderLoad = testing::TestWithParam<Ranks>;
+
+TEST_P(CpuUnderLoad, AnswersAreBitIdenticalToSoloAnswers) {
   const std::vector<Request> requests = mixed_requests(65, 80);
-  const std::vector<Answer> alone = answers_alone(requests);
+  const std::vector<Answer> alone = answers_alone(GetParam(), requests);
   for (const auto& [chunk, steps_in_flight] : {std::pair{17, 1}, {100, 2}}) {
     int cache_hits = 0;
-    for (const auto& [id, answer] : answers_under_load(BackendKind::cpu, requests, chunk, steps_in_flight)) {
+    for (const auto& [id, answer] : answers_under_load(GetParam(), requests, chunk, steps_in_flight)) {
       SCOPED_TRACE(concat("request ", id, ", with ", steps_in_flight, " steps in flight"));
       Answer expected = alone[id];
       if (is_cancelled(id) && answer.finish_reason == FinishReason::abort) {
@@ -126,15 +130,20 @@ TEST(EngineUnderLoad, CpuAnswersAreBitIdenticalToSoloAnswers) {
   }
 }
 
-TEST(EngineUnderLoad, CudaFinishesEveryRequestAndGetsEveryPageBack) {
-  if (const std::string why = why_unavailable(BackendKind::cuda); !why.empty()) GTEST_SKIP() << why;
+TEST_P(CudaUnderLoad, FinishesEveryRequestAndGetsEveryPageBack) {
+  if (const std::string why = why_unavailable(GetParam()); !why.empty()) GTEST_SKIP() << why;
   const std::vector<Request> requests = mixed_requests(8, 80);
-  for (const auto& [id, answer] : answers_under_load(BackendKind::cuda, requests, 100, 2)) {
+  for (const auto& [id, answer] : answers_under_load(GetParam(), requests, 100, 2)) {
     if (is_cancelled(id) || !requests[id].stop_ids.empty()) continue;
     EXPECT_EQ(answer.finish_reason, FinishReason::length);
     EXPECT_EQ(answer.tokens.size(), requests[id].logits ? 0u : 80u);
   }
 }
+
+INSTANTIATE_TEST_SUITE_P(cpu, CpuUnderLoad, testing::Values(Ranks{BackendKind::cpu, 1}, Ranks{BackendKind::cpu, 2}),
+                         testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(cuda, CudaUnderLoad, testing::Values(Ranks{BackendKind::cuda, 1}, Ranks{BackendKind::cuda, 4}),
+                         testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace turbo::test

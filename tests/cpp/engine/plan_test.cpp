@@ -142,6 +142,25 @@ TEST(Plan, AFractionIsOfWhatTheWeightsLeaveOnEachRank) {
   EXPECT_FALSE(plan_for(qwen3_32b({}), card(10.7), flags).fits);
 }
 
+TEST(Plan, MoreRanksAreSuggestedOnlyWhereThereAreCardsForThem) {
+  DeviceDescription device = card(21.7);
+  const auto with = [&](int cards, const char* flags = "") {
+    device.cards = cards;
+    return plan_for(qwen3_32b({}), device, flags).suggestions;
+  };
+  EXPECT_EQ(with(8), std::vector<std::string>{"--tp 4"});
+  EXPECT_TRUE(says(with(3).at(0), "--quantize"));
+  device.free_bytes = card(18).free_bytes;
+  EXPECT_TRUE(says(with(4, "--session-len 40000").at(0), "--tp 4 --session-len "));
+}
+
+TEST(Plan, ActOrderRanksEachHoldLittleMoreThanTheirShare) {
+  ModelSpec reordered = qwen3_32b();
+  for (auto& [mixer, feed_forward] : reordered.layers) mixer.o.column_order = feed_forward.down.column_order = "order";
+  EXPECT_LT(plan_for(reordered, card(22), "--tp 4").weights_bytes,
+            1.1 * plan_for(qwen3_32b(), card(22), "--tp 4").weights_bytes);
+}
+
 TEST(Plan, ALargeFractionStillLeavesRoomForKernelsAndGraphs) {
   const Plan plan = plan_for(qwen3_32b(), card(32), "--cache-max-entry-count 0.95");
   ASSERT_TRUE(plan.fits) << plan.refusal;

@@ -1,14 +1,12 @@
-#include "turbo/engine/team.h"
-
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <cmath>
-#include <filesystem>
 #include <functional>
 #include <numeric>
 #include <thread>
 
+#include "engine/devices.h"
 #include "engine/naive_decoder.h"
 #include "support/backends.h"
 #include "turbo/core/error.h"
@@ -17,6 +15,7 @@ namespace turbo {
 namespace {
 
 using test::naive_logits;
+using test::Ranks;
 using test::tiny_spec;
 using test::TinyModel;
 using test::TinyOptions;
@@ -42,15 +41,6 @@ StepSequence sequence_in(int slot, int start, Tokens tokens, std::optional<Sampl
   return sequence;
 }
 
-// Guard bytes are not planned, so the plan is compared with an allocator that has none.
-std::unique_ptr<Backend> open_unchecked(BackendKind kind) {
-  BackendOptions options;
-  options.kind = kind;
-  options.threads = 2;
-  options.library_folder = std::filesystem::read_symlink("/proc/self/exe").parent_path();
-  return open_backend(options);
-}
-
 StepResult run(Executor& rank, const Step& step) {
   rank.launch(step);
   return rank.finish();
@@ -67,7 +57,7 @@ std::vector<float> logits_of(Executor& rank, const Tokens& tokens, size_t chunk 
   return logits;
 }
 
-class RankTest : public testing::TestWithParam<BackendKind> {
+class RankTest : public testing::TestWithParam<Ranks> {
  protected:
   RankTest() {
     settings.session_len = 128;
@@ -75,6 +65,7 @@ class RankTest : public testing::TestWithParam<BackendKind> {
     settings.max_prefill_token_num = 100;
     settings.cache_tokens = 12 * kPageTokens;
     settings.threads = 2;
+    settings.tp = GetParam().count;
   }
 
   void SetUp() override {
@@ -82,13 +73,12 @@ class RankTest : public testing::TestWithParam<BackendKind> {
     if (!reason.empty()) GTEST_SKIP() << reason;
   }
 
-  bool on_cuda() const { return GetParam() == BackendKind::cuda; }
+  bool on_cuda() const { return GetParam().kind == BackendKind::cuda; }
 
-  std::unique_ptr<Executor> load(TinyModel& model, std::unique_ptr<Backend> backend = nullptr) {
-    if (!backend) backend = test::open(GetParam());
-    allocator = &backend->allocator();
-    plan = make_plan(model.spec(), settings, {GetParam(), "", kGiB});
-    return load_team(Devices(std::move(backend)), model.spec(), plan, model);
+  std::unique_ptr<Executor> load(TinyModel& model) { return load(model, test::open_devices(GetParam())); }
+  std::unique_ptr<Executor> load(TinyModel& model, Devices devices) {
+    plan = make_plan(model.spec(), settings, {GetParam().kind, "", kGiB});
+    return load_team(std::move(devices), model.spec(), plan, model);
   }
 
   // Roundings are independent, so their relative errors add in quadrature. Each is at most `unit` and typically under
@@ -97,7 +87,7 @@ class RankTest : public testing::TestWithParam<BackendKind> {
     const LayerSpec& layer = spec.layers[0];
     double unit = 0x1p-11, roundings = 2;  // a layer: keys and values, to fp16
     if (on_cuda()) roundings = 12;         // and every activation, and weights that are not fp16
-    if (GetParam() == BackendKind::cpu) {
+    if (GetParam().kind == BackendKind::cpu) {
       for (const MatrixFormat& format : {layer.mixer.v.format, layer.feed_forward.up.format}) {
         // The inputs of four products: to bf16, or to 254 steps over a group whose largest is about 2.5 deviations.
         if (format.dtype == DType::bf16) unit = std::max(unit, 0x1p-8), roundings = 4;
@@ -159,7 +149,6 @@ class RankTest : public testing::TestWithParam<BackendKind> {
 
   Settings settings;
   Plan plan;
-  Allocator* allocator = nullptr;  // of the rank that was loaded last
 };
 
 TEST_P(RankTest, LogitsMatchTheOracleForEveryKindOfModel) {
@@ -201,7 +190,7 @@ TEST_P(RankTest, UnfusedProjectionsEqualFusedOnes) {
   const Tokens tokens = random_tokens(20);
   const std::vector<float> logits = logits_of(*load(unfused), tokens);
   expect_oracle_logits(fused, tokens, logits);
-  if (GetParam() == BackendKind::cpu) {
+  if (GetParam().kind == BackendKind::cpu) {
     EXPECT_EQ(logits, logits_of(*load(fused), tokens));
   }
 }
@@ -284,7 +273,7 @@ TEST_P(RankTest, PenaltiesCountWhatWasGeneratedInThisSlotAndNothingElse) {
   EXPECT_EQ(run(*rank, {{sequence_in(2, 3, {}, sampling)}, {}})[0].tokens.at(0).token, 10);
 
   plan.steps_in_flight = 2;  // the slot changes hands while its counts are on their way
-  const auto eager = load_team(Devices(test::open(GetParam())), model.spec(), plan, model);
+  const auto eager = load_team(test::open_devices(GetParam()), model.spec(), plan, model);
   eager->launch(resume({1, 10}, 1));
   eager->launch(resume({10, 11}, 2));
   EXPECT_EQ(eager->finish()[0].tokens.at(0).token, 11);
@@ -334,9 +323,10 @@ TEST_P(RankTest, ThePlanIsExactlyWhatIsAllocatedEvenUnderTheWorstStep) {
   options.format = {DType::f16, 4, 32, true};
   options.column_orders = true;
   TinyModel model(tiny_spec(options));
-  auto backend = open_unchecked(GetParam());
-  const int64_t opening = backend->allocator().bytes_held();  // already gone when a plan asks what is free
-  const auto rank = load(model, std::move(backend));
+  Devices devices = test::open_devices(GetParam(), Checks::off);  // guard bytes are not planned
+  Allocator *allocator = &devices.backends.front()->allocator(), *last = &devices.backends.back()->allocator();
+  const int64_t opening = allocator->bytes_held();  // already gone when a plan asks what is free
+  const auto rank = load(model, std::move(devices));
 
   SamplingParams sampling;
   sampling.row.logprobs = kMaxLogprobs;
@@ -351,7 +341,8 @@ TEST_P(RankTest, ThePlanIsExactlyWhatIsAllocatedEvenUnderTheWorstStep) {
   EXPECT_EQ(allocator->bytes_held() - opening, planned);
   EXPECT_EQ(allocator->bytes_in_use(Memory::pinned), plan.staging_bytes);
   EXPECT_EQ(allocator->bytes_held(Memory::pinned), plan.staging_bytes);
-  EXPECT_THROW(allocator->reserve(1), OutOfMemoryError);
+  EXPECT_EQ(last->bytes_held() - opening, planned);
+  EXPECT_THROW(last->reserve(1), OutOfMemoryError);
 }
 
 TEST_P(RankTest, AFailureAtAnyTensorOfTheLoadIsAnException) {
@@ -377,9 +368,9 @@ TEST_P(RankTest, AFailureAtAnyTensorOfTheLoadIsAnException) {
 
 TEST_P(RankTest, APlanThatCannotRunIsRefused) {
   TinyModel model;
-  settings.tp = 2;
+  settings.tp = GetParam().count == 1 ? 2 : 1;
   EXPECT_THROW(load(model), Error);
-  settings.tp = 1;
+  settings.tp = GetParam().count;
   settings.gpu_memory = 1000;
   EXPECT_THROW(load(model), OutOfMemoryError);
 }
@@ -395,12 +386,13 @@ TEST_P(RankTest, AnotherThreadMayDriveItAndDestroyItWithAStepInFlight) {
   }).join();
 }
 
-INSTANTIATE_TEST_SUITE_P(, RankTest, testing::Values(BackendKind::reference, BackendKind::cpu, BackendKind::cuda),
-                         [](const testing::TestParamInfo<BackendKind>& kind) {
-                           return kind.param == BackendKind::cuda  ? "cuda"
-                                  : kind.param == BackendKind::cpu ? "cpu"
-                                                                   : "reference";
-                         });
+INSTANTIATE_TEST_SUITE_P(reference, RankTest,
+                         testing::Values(Ranks{BackendKind::reference, 1}, Ranks{BackendKind::reference, 4}),
+                         testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(cpu, RankTest, testing::Values(Ranks{BackendKind::cpu, 1}, Ranks{BackendKind::cpu, 2}),
+                         testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(cuda, RankTest, testing::Values(Ranks{BackendKind::cuda, 1}, Ranks{BackendKind::cuda, 2}),
+                         testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace turbo
