@@ -1,12 +1,13 @@
 #include "turbo/ops/barrier.h"
 
-#include <thread>
+#include <chrono>
 
 namespace turbo {
 namespace {
 
-// Enough to save a sleep when the threads run in step. Yielding hands the core over when there are too few.
-constexpr int kYields = 64;
+// Enough to save a sleep when the threads run in step. Yielding instead would give a whole time slice to any
+// other process that wants the core.
+constexpr std::chrono::microseconds kSpinTime{20};
 
 }  // namespace
 
@@ -21,9 +22,8 @@ bool Barrier::wait() {
     return true;
   }
   lock.unlock();
-  for (int turn = 0; turn < kYields; ++turn) {
+  for (const auto end = std::chrono::steady_clock::now() + kSpinTime; std::chrono::steady_clock::now() < end;) {
     if (meetings_ != before) return true;
-    std::this_thread::yield();
   }
   lock.lock();
   changed_.wait(lock, [&] { return meetings_ != before || cancelled_; });
