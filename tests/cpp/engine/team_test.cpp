@@ -67,7 +67,7 @@ TEST_P(TeamTest, AFailureAtEachAllocationOfStartUpIsThrownAndLeaksNothing) {
       ASSERT_EQ(static_cast<bool>(result), struck) << result.message();
       ASSERT_EQ(faults.held, 0);
     }
-    EXPECT_GT(passes, on_cuda ? 8 : 20);
+    EXPECT_GT(passes, on_cuda ? 7 : 20);  // on a card: two each of streams, pools and events, and a graph
   }
 }
 
