@@ -117,6 +117,21 @@ class Backend:
     def read_bandwidth(self) -> float:
         """Measures the bytes a second at which the first device streams its memory."""
 
+# check/cases.h
+
+class Verdict:
+    share: float
+    failure: str
+    fatal: bool
+
+class Suite:
+    """The op suite on the first device of a back end, which it takes over."""
+
+    def __init__(self, backend: Backend) -> None: ...
+    def cases(self) -> list[tuple[str, str]]:
+        """The op and the name of each."""
+    def run(self, index: int) -> Verdict: ...
+
 # engine/plan.h
 
 class Settings:

@@ -25,10 +25,20 @@ class Device(NamedTuple):
 
 
 def open_device(config: EngineConfig) -> Device:
+    visible = _start_driver(config)
+    return _open_cards(config, visible) if visible else _open_cpu(config)
+
+
+def choose_cards(config: EngineConfig) -> list[_core.Card]:
+    """Each rank's card, or none for the CPU."""
+    visible = _start_driver(config)
+    return _choose_cards(config, visible) if visible else []
+
+
+def _start_driver(config: EngineConfig) -> list[_core.Card]:
     if config.devices:
         _core.prepare_to_connect([min(ordinal, INT_MAX) for ordinal in config.devices])  # before the driver starts
-    visible = _visible_cards(config)
-    return _open_cards(config, visible) if visible else _open_cpu(config)
+    return _visible_cards(config)
 
 
 def _open_cpu(config: EngineConfig) -> Device:

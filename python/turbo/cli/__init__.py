@@ -1,7 +1,6 @@
 """The `turbo` command."""
 
 import argparse
-import importlib.metadata
 import io
 import logging
 import os
@@ -9,13 +8,15 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from turbo.cli import bench, chat
+from turbo.cli import bench, chat, check
+from turbo.cli.version import version
 from turbo.convert import cli as convert
 from turbo.errors import Error
 
 _COMMANDS = (
     ("chat", chat.add_arguments, chat.run, "chat with a model in the terminal"),
     ("bench", bench.add_arguments, bench.run, "measure prefill and decode speed on this machine"),
+    ("check", check.add_arguments, check.run, "compare each kernel with the reference, and print a report"),
     ("convert", convert.add_arguments, convert.run, "write a model in the engine format"),
 )
 
@@ -46,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="turbo", description="Runs language models on NVIDIA cards and on CPUs.")
-    parser.add_argument("--version", action="version", version=f"turbo {_version()}")
+    parser.add_argument("--version", action="version", version=f"turbo {version()}")
     parser.set_defaults(log_level="WARNING")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, add_arguments, run, summary in _COMMANDS:
@@ -65,10 +66,3 @@ def _with_dashes(arguments: Sequence[str]) -> list[str]:
         return name.rstrip("_").replace("_", "-") + equals + value if is_flag else argument
 
     return [respell(argument) for argument in arguments]
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("turbo-infer")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"

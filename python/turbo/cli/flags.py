@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import typing
+from collections.abc import Container
 from typing import Any
 
 from turbo.config import EngineConfig
@@ -24,7 +25,13 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trust-remote-code", action="store_true", help=argparse.SUPPRESS)
 
     group = parser.add_argument_group("engine", "A size that is left out is chosen to fit the device.")
+    add_config_arguments(group)
+
+
+def add_config_arguments(group: argparse._ArgumentGroup, only: Container[str] | None = None) -> None:
     for field in dataclasses.fields(EngineConfig):
+        if only is not None and field.name not in only:
+            continue
         flag = "--" + field.name.rstrip("_").replace("_", "-")
         summary = field.metadata["help"] or argparse.SUPPRESS
         group.add_argument(flag, dest=field.name, default=argparse.SUPPRESS, help=summary, **_syntax(field.type))

@@ -15,13 +15,28 @@ namespace {
 
 using namespace py::literals;
 
+check::Subject subject_of(BackendOptions options) {
+  std::string name = "the CPU";
+  if (options.kind == BackendKind::cuda) {
+    const Card card = find_cards().cards.at(options.ordinal);
+    name = concat("card ", card.ordinal, " (", card.name, " at ", card.bus_id, ")");
+  }
+  if (options.checks == Checks::off) options.checks = Checks::on;
+  return {name, options.kind, options.threads, [options] { return open_backend(options); }};
+}
+
 Devices open_devices(BackendOptions options, const ConnectOptions& ranks) {
   require(!ranks.ordinals.empty(), "ordinals: expected one for each rank, found none");
   Devices devices;
   std::vector<Backend*> opened;
+  std::set<int> checked;
   for (const int ordinal : ranks.ordinals) {
     options.ordinal = ordinal;
     opened.push_back(devices.backends.emplace_back(open_backend(options)).get());
+    if (options.kind != BackendKind::reference &&
+        checked.insert(options.kind == BackendKind::cuda ? ordinal : 0).second) {
+      devices.subjects.push_back(subject_of(options));
+    }
   }
   if (opened.size() == 1) return devices;
   devices.group = connect(opened, ranks);

@@ -22,6 +22,7 @@ struct Devices;
 
 void bind_specs(py::module_& module);
 void bind_backends(py::module_& module);
+void bind_check(py::module_& module);
 void bind_plan(py::module_& module);
 void bind_engine(py::module_& module);
 void bind_weights(py::module_& module);

@@ -40,6 +40,7 @@ PYBIND11_MODULE(_core, module) {
   turbo::bind_specs(module);
   turbo::bind_weights(module);
   turbo::bind_backends(module);
+  turbo::bind_check(module);
   turbo::bind_plan(module);
   turbo::bind_engine(module);
 }

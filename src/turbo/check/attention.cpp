@@ -147,11 +147,13 @@ void AttentionCheck::check_untouched(Rig& rig, const Tensor& pool) const {
 double AttentionCheck::compare_queries(const std::vector<float>& found, int stored_dim, DType act) const {
   const std::vector<float> expected = padded(expected_.queries, spec_.head_dim, stored_dim);
   const std::vector<double> sizes = sizes_of(expected_.queries, spec_.head_dim);
-  return compare("queries, a row for each token and head", found, expected, stored_dim, [&](int64_t head, int64_t i) {
-    if (i >= spec_.head_dim || sizes[head] == 0) return 0.0;
-    // An fp32 norm, sine and cosine are each good to about 8 units, and a pair is at most 4 times the head's size.
-    return 3 * 8 * 4 * kUnitF32 * sizes[head] + rounding_error(expected[head * stored_dim + i], act);
-  });
+  return compare("RopeAndCache's queries, a row for each token and head", found, expected, stored_dim,
+                 [&](int64_t head, int64_t i) {
+                   if (i >= spec_.head_dim || sizes[head] == 0) return 0.0;
+                   // An fp32 norm, sine and cosine are each good to about 8 units, and a pair is at most 4 times the
+                   // head's size.
+                   return 3 * 8 * 4 * kUnitF32 * sizes[head] + rounding_error(expected[head * stored_dim + i], act);
+                 });
 }
 
 double AttentionCheck::compare_out(const std::vector<float>& found, DType act) const {
@@ -163,7 +165,7 @@ double AttentionCheck::compare_out(const std::vector<float>& found, DType act) c
   // The values are independent with deviation 1, so these errors add up to weight_error * sqrt(sum p^2), and that
   // root is the size of the head's output. A factor of 6 leaves more than 10 deviations of room.
   const std::vector<double> sizes = sizes_of(expected_.out, spec_.head_dim);
-  return compare("out, a row for each token and head", found, expected_.out, spec_.head_dim,
+  return compare("Attention's out, a row for each token and head", found, expected_.out, spec_.head_dim,
                  [&](int64_t head, int64_t i) {
                    const double rounding = rounding_error(expected_.out[head * spec_.head_dim + i], act);
                    return sizes[head] == 0 ? 0 : 6 * weight_error * sizes[head] + rounding;

@@ -64,12 +64,20 @@ LinearCheck::Product LinearCheck::product(int64_t token, int64_t row) const {
   return {spec_.input_scale * sum + matrix_.bias()[row], spec_.input_scale * std::sqrt(squares)};
 }
 
+Tensor LinearCheck::output_table(Rig& rig) const {
+  return rig.floats("out", dtype_of(spec_.output, rig.act()), spec_.tokens, before_);
+}
+
+Linear LinearCheck::op_on(Rig& rig, const Matrix& matrix, const Tensor& table) const {
+  const Tensor x = rig.floats("x", rig.act(), spec_.tokens, x_), out = table.slice_columns(margin_, width_);
+  return {x, &matrix, epilogue_of(spec_.output), out, spec_.input_scale, spec_.output_scale};
+}
+
 std::vector<float> LinearCheck::compute(Backend& backend) const {
   Rig rig(backend);
   const Matrix matrix = matrix_.load(backend);
-  const Tensor table = rig.floats("out", dtype_of(spec_.output, rig.act()), spec_.tokens, before_);
-  rig.run(Linear{rig.floats("x", rig.act(), spec_.tokens, x_), &matrix, epilogue_of(spec_.output),
-                 table.slice_columns(margin_, width_), spec_.input_scale, spec_.output_scale});
+  const Tensor table = output_table(rig);
+  rig.run(op_on(rig, matrix, table));
   return rig.read_floats(table);
 }
 
@@ -96,10 +104,26 @@ double LinearCheck::tolerance(int64_t token, int64_t column, DType act) const {
   return rounding + spec_.output_scale * swiglu_error(before_[token * stride_ + column], 0, products[i].y, error);
 }
 
-double LinearCheck::run(Backend& backend) const {
-  const DType act = backend.footprint().activation;
-  return compare(concat("out, which starts at column ", margin_), compute(backend), expected_, stride_,
+double LinearCheck::compare_table(const std::vector<float>& found, DType act) const {
+  return compare(concat("out, which starts at column ", margin_), found, expected_, stride_,
                  [&](int64_t token, int64_t column) { return tolerance(token, column, act); });
+}
+
+double LinearCheck::run(Backend& backend) const {
+  return compare_table(compute(backend), backend.footprint().activation);
+}
+
+double LinearCheck::run_every_variant(Backend& backend) const {
+  Rig rig(backend);
+  const Matrix matrix = matrix_.load(backend);
+  const Tensor table = output_table(rig);
+  const Linear op = op_on(rig, matrix, table);
+  const std::vector<uint8_t> before = rig.read<uint8_t>(table);
+  return rig.run_every_variant(op, [&] {
+    const std::vector<float> found = rig.read_floats(table);
+    rig.write(table, before);
+    return compare_table(found, rig.act());
+  });
 }
 
 EmbedCheck::EmbedCheck(const MatrixCase& spec, Random random)

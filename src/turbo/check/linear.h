@@ -23,6 +23,8 @@ struct LinearCase {
 
 std::string name_of(const LinearCase& spec);
 std::vector<LinearCase> linear_cases();
+// Between them, these have every kernel of every format among their variants.
+std::vector<LinearCase> variant_cases();
 
 // Except for logits, the output is some columns of a wider table, whose other columns must not change.
 class LinearCheck {
@@ -31,6 +33,8 @@ class LinearCheck {
 
   OpLimits limits() const { return matrix_.limits(spec_.tokens); }
   double run(Backend& backend) const;
+  // A tuner may pick any kernel that could serve the product. A failure names each that is wrong.
+  double run_every_variant(Backend& backend) const;
 
  private:
   // The sum of one row's terms with its bias, and the root of the sum of their squares.
@@ -41,7 +45,10 @@ class LinearCheck {
 
   LinearCheck(const LinearCase& spec, Random random);
   Product product(int64_t token, int64_t row) const;
+  Tensor output_table(Rig& rig) const;
+  Linear op_on(Rig& rig, const Matrix& matrix, const Tensor& table) const;
   std::vector<float> compute(Backend& backend) const;
+  double compare_table(const std::vector<float>& found, DType act) const;
   double product_error(int64_t token, int64_t row, DType act) const;
   double tolerance(int64_t token, int64_t column, DType act) const;
 

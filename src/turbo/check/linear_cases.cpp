@@ -84,6 +84,23 @@ std::vector<LinearCase> linear_cases() {
   return cases;
 }
 
+std::vector<LinearCase> variant_cases() {
+  const Output outputs[] = {Output::add, Output::swiglu, Output::store, Output::logits};
+  std::vector<LinearCase> cases;
+  for (const MatrixFormat& format : std::vector<MatrixFormat>{{DType::f16},
+                                                              {DType::f16, 8, 32, true},
+                                                              {DType::f16, 4, 32, true},
+                                                              {DType::f16, 4, 64, true},
+                                                              {DType::f16, 4, 128, true}}) {
+    // More than one block of rows, and columns enough to split.
+    for (const auto& [tokens, rows, columns] :
+         {std::array{3, 38, 4224}, {13, 38, 2176}, {29, 134, 896}, {133, 262, 1152}}) {
+      cases.push_back({tokens, {{rows, columns, format}, true}, outputs[(cases.size() + cases.size() / 4) % 4]});
+    }
+  }
+  return cases;
+}
+
 std::vector<MatrixCase> embed_cases() {
   std::vector<MatrixCase> cases;
   for (size_t f = 0; f < kFormats.size(); ++f) {

@@ -1,6 +1,8 @@
 #include "turbo/check/rig.h"
 
-#include "turbo/core/error.h"
+#include <algorithm>
+
+#include "turbo/check/compare.h"
 #include "turbo/core/transfer.h"
 #include "turbo/ops/reference/backend.h"
 
@@ -29,6 +31,32 @@ std::vector<float> Rig::read_floats(const Tensor& tensor) {
 void Rig::run(const Op& op) {
   backend_.run(op, backend_.stream());
   finish();
+}
+
+double Rig::run_every_variant(const Op& op, const std::function<double()>& judge) {
+  const std::vector<std::string> names = backend_.variants(op);
+  double share = 0;
+  std::string failures;
+  for (size_t variant = 0; variant < names.size(); ++variant) {
+    const auto note = [&](const Error& error) -> const std::string& {
+      const std::string& name = names[variant];
+      return failures +=
+             concat(failures.empty() ? "" : "\n", name.empty() ? "" : "kernel " + name + ": ", error.what());
+    };
+    try {
+      backend_.run(op, backend_.stream(), variant);
+      finish();
+      share = std::max(share, judge());
+    } catch (const Mismatch& error) {
+      note(error);
+    } catch (const DeviceError& error) {
+      throw DeviceError(note(error));
+    } catch (const Error& error) {
+      throw Mismatch(note(error));  // a broken guard would be blamed on every later kernel too
+    }
+  }
+  require<Mismatch>(failures.empty(), failures);
+  return share;
 }
 
 void Rig::finish() {

@@ -3,6 +3,7 @@
 // `run(backend)`, which throws a Mismatch or returns the largest share of a tolerance that was used.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -46,6 +47,9 @@ class Rig {
 
   // Waits for the op, and throws if it wrote outside a buffer.
   void run(const Op& op);
+  // Calls `judge` after each kernel that could serve the op, and returns its largest result. It goes on after a
+  // Mismatch, and what it throws names the kernels at fault.
+  double run_every_variant(const Op& op, const std::function<double()>& judge);
   void finish();
 
  private:

@@ -5,6 +5,7 @@
 #include "turbo/core/error.h"
 #include "turbo/core/transfer.h"
 #include "turbo/engine/crew.h"
+#include "turbo/engine/kernel_check.h"
 #include "turbo/engine/rank.h"
 #include "turbo/engine/shared_source.h"
 
@@ -27,6 +28,7 @@ class Team : public Executor {
   }
 
   void start(const ModelSpec& spec, WeightSource& source) {
+    check_kernels(spec);
     load(spec, source);
     tune();
     warm_up(1);
@@ -65,6 +67,14 @@ class Team : public Executor {
 
   Rank& leader() { return *ranks_.front(); }
   Backend& backend(int rank) { return *devices_.backends[rank]; }
+
+  void check_kernels(const ModelSpec& spec) {
+    round([&](size_t rank) {
+      if (rank >= devices_.subjects.size()) return;
+      const check::Subject& subject = devices_.subjects[rank];
+      check::require_cases(subject, start_up_cases(spec, plan_, subject.kind));
+    });
+  }
 
   void load(const ModelSpec& spec, WeightSource& source) {
     if (!group_) return round([&](int) { load_rank(0, spec, source); });

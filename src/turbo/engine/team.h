@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "turbo/check/cases.h"
 #include "turbo/engine/plan.h"
 #include "turbo/engine/step.h"
 #include "turbo/ops/communicator.h"
@@ -22,12 +23,15 @@ struct Devices {
   std::vector<std::unique_ptr<Backend>> backends;
   std::unique_ptr<Group> group;  // none for a lone rank
   bool share_a_card = false;
+  std::vector<check::Subject> subjects;  // each distinct device, for the start-up check
   // A step takes seconds at most. One that takes this long waits for a rank that will never come.
   std::chrono::milliseconds step_deadline = std::chrono::minutes(10);
 };
 
-// Allocates all that the plan counts, loads the weights, warms up and captures the graphs. Nothing is allocated later.
-// `source` is read on this thread, and not after the return. A plan that does not fit is an OutOfMemoryError.
+// Checks the kernels that the model needs: a wrong one is a DeviceError.
+// Then allocates all that the plan counts, loads the weights, warms up and captures the graphs.
+// Nothing is allocated later. `source` is read on this thread, and not after the return.
+// A plan that does not fit is an OutOfMemoryError.
 std::unique_ptr<Executor> load_team(Devices devices, const ModelSpec& spec, const Plan& plan, WeightSource& source);
 
 }  // namespace turbo

@@ -19,10 +19,11 @@ std::string why_unavailable(BackendKind kind) {
   return "this build has no CUDA library";
 }
 
-std::unique_ptr<Backend> open(BackendKind kind, int threads, const std::string& tuning_folder) {
+std::unique_ptr<Backend> open(BackendKind kind, int threads, const std::string& tuning_folder,
+                              std::optional<Checks> checks) {
   BackendOptions options;
   options.kind = kind;
-  options.checks = checks_from_environment() == Checks::separate ? Checks::separate : Checks::on;
+  options.checks = checks.value_or(checks_from_environment() == Checks::separate ? Checks::separate : Checks::on);
   options.threads = threads;
   options.tuning_folder = tuning_folder;
   options.library_folder = program_folder();

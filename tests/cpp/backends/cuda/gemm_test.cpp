@@ -1,7 +1,6 @@
 // The op suite sees only the kernel that a product would get here. On another card, any candidate may win.
 #include <gtest/gtest.h>
 
-#include <array>
 #include <fstream>
 #include <optional>
 
@@ -14,8 +13,6 @@ namespace {
 
 using namespace check;
 
-constexpr int kMostCandidates = 12;
-
 template <class Parameter>
 class CudaTest : public testing::TestWithParam<Parameter> {
   void SetUp() override {
@@ -23,36 +20,16 @@ class CudaTest : public testing::TestWithParam<Parameter> {
   }
 };
 
-std::vector<LinearCase> cases_for_every_kernel() {
-  const Output outputs[] = {Output::add, Output::swiglu, Output::store, Output::logits};
-  std::vector<LinearCase> cases;
-  for (const MatrixFormat& format : std::vector<MatrixFormat>{{DType::f16},
-                                                              {DType::f16, 8, 32, true},
-                                                              {DType::f16, 4, 32, true},
-                                                              {DType::f16, 4, 64, true},
-                                                              {DType::f16, 4, 128, true}}) {
-    // More than one block of rows, and columns enough to split.
-    for (const auto& [tokens, rows, columns] :
-         {std::array{3, 38, 4224}, {13, 38, 2176}, {29, 134, 896}, {133, 262, 1152}}) {
-      cases.push_back({tokens, {{rows, columns, format}, true}, outputs[(cases.size() + cases.size() / 4) % 4]});
-    }
-  }
-  return cases;
-}
-
 using GemmCandidates = CudaTest<LinearCase>;
 
 TEST_P(GemmCandidates, AllMatchTheReference) {
   const LinearCheck check(GetParam());
-  for (int candidate = 0; candidate < kMostCandidates; ++candidate) {
-    const ScopedVariable forced("TURBO_GEMM_CANDIDATE", std::to_string(candidate));
-    const std::unique_ptr<Backend> backend = open(BackendKind::cuda);
-    prepare_poisoned(*backend, check.limits());
-    EXPECT_NO_THROW(check.run(*backend)) << "candidate " << candidate;
-  }
+  const std::unique_ptr<Backend> backend = open(BackendKind::cuda);
+  prepare_poisoned(*backend, check.limits());
+  EXPECT_NO_THROW(check.run_every_variant(*backend));
 }
 
-INSTANTIATE_TEST_SUITE_P(cuda, GemmCandidates, testing::ValuesIn(cases_for_every_kernel()),
+INSTANTIATE_TEST_SUITE_P(cuda, GemmCandidates, testing::ValuesIn(variant_cases()),
                          [](const auto& test) { return name_of(test.param); });
 
 class GemmTuning : public CudaTest<int> {

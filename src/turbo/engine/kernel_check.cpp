@@ -1,0 +1,106 @@
+#include "turbo/engine/kernel_check.h"
+
+#include <algorithm>
+#include <set>
+#include <tuple>
+
+#include "turbo/core/error.h"
+#include "turbo/weights/slice.h"
+
+namespace turbo {
+namespace {
+
+using namespace check;
+
+// What the model's products do with one matrix format.
+struct FormatUse {
+  MatrixFormat format;
+  std::set<Output> outputs{};
+  bool bias = false;
+  bool reordered = false;
+  int tokens = 0;  // the most
+};
+
+std::vector<FormatUse> format_uses(const ModelSpec& spec, const Plan& plan) {
+  std::vector<FormatUse> uses;
+  const auto add = [&uses](const ProjectionSpec& projection, Output output, int tokens) {
+    auto use = std::find_if(uses.begin(), uses.end(), [&](const auto& it) { return it.format == projection.format; });
+    if (use == uses.end()) use = uses.insert(use, {projection.format});
+    use->outputs.insert(output);
+    use->bias |= projection.bias;
+    use->reordered |= !projection.column_order.empty();
+    use->tokens = std::max(use->tokens, tokens);
+  };
+  const Output onto_residual = plan.tp == 1 ? Output::add : Output::store;
+  for (const auto& [mixer, feed_forward] : spec.layers) {
+    const auto& [width, gate, up, down] = feed_forward;
+    const bool fused = gate.format == up.format && gate.column_order == up.column_order;
+    for (const ProjectionSpec* part : {&mixer.q, &mixer.k, &mixer.v}) add(*part, Output::store, plan.step_tokens);
+    add(mixer.o, onto_residual, plan.step_tokens);
+    add(gate, fused ? Output::swiglu : Output::store, plan.step_tokens);
+    add(up, fused ? Output::swiglu : Output::swiglu_onto, plan.step_tokens);
+    add(down, onto_residual, plan.step_tokens);
+  }
+  add(spec.tied ? ProjectionSpec{spec.embedding, false, ""} : spec.head, Output::logits, plan.max_batch_size);
+  return uses;
+}
+
+// Every kernel ends in the same epilogue, so each family of kernels and each output need appear only once.
+void add_products(std::vector<Case>& cases, const FormatUse& use, BackendKind kind) {
+  const bool card = kind == BackendKind::cuda;
+  // A card's kernels take 8, 16, 32, and 64 or more tokens. The CPU's take a few, or many.
+  std::vector<int> token_counts = card ? std::vector{5, 13, 29, 133} : std::vector{3, 29};
+  for (int& tokens : token_counts) tokens = std::min(tokens, use.tokens);
+  token_counts.erase(std::unique(token_counts.begin(), token_counts.end()), token_counts.end());
+  // More than one tile of rows, and on a card enough columns for blocks to split them.
+  const MatrixShape shape{38, card ? 1024 : 256, use.format};
+  const std::vector<Output> outputs(use.outputs.begin(), use.outputs.end());
+  for (size_t index = 0; index < std::max(token_counts.size(), outputs.size()); ++index) {
+    const Output output = outputs[index % outputs.size()];
+    const MatrixCase matrix{shape, use.bias, output == Output::swiglu ? Parts::interleaved : Parts::whole};
+    cases.push_back(case_of(LinearCase{token_counts[index % token_counts.size()], matrix, output}));
+  }
+}
+
+// One KV head stands for all, with the queries that share it on a rank.
+void add_attention(std::vector<Case>& cases, const ModelSpec& spec, const Plan& plan) {
+  constexpr int kSplitHistory = 520;  // long enough for blocks or threads to split the keys
+  std::set<std::tuple<int, int, bool, bool>> seen;
+  for (const LayerSpec& layer : spec.layers) {
+    const AttentionSpec& mixer = layer.mixer;
+    const int group = mixer.heads / plan.tp / kv_heads_of(mixer.kv_heads, {0, plan.tp}).count;
+    if (!seen.emplace(group, mixer.head_dim, mixer.qk_norm, mixer.window > 0).second) continue;
+    const auto add = [&](const char* name, std::vector<Turn> turns, int window) {
+      AttentionCase attention{
+          concat(name, "_", group, "q_d", mixer.head_dim), group, 1, mixer.head_dim, std::move(turns), window};
+      attention.frequencies = spec.rope.frequencies.size();
+      attention.qk_norm = mixer.qk_norm;
+      attention.rope_scale = spec.rope.scale == 1 ? 1 : 1.25f;
+      cases.push_back(case_of(attention));
+    };
+    add("decode", {{std::min(kSplitHistory, plan.session_len - 1), 1}, {kPadding, 1}, {2, 1}}, 0);
+    add("prefill", {{55, 18}}, 0);
+    if (mixer.window > 0) add("window", {{30, 1}, {0, 25}}, 17);
+  }
+}
+
+}  // namespace
+
+std::vector<Case> start_up_cases(const ModelSpec& spec, const Plan& plan, BackendKind kind) {
+  const std::vector<FormatUse> uses = format_uses(spec, plan);
+  std::vector<Case> cases = {case_of(StepCase{5, {3, 65}}), case_of(MatrixCase{{38, 256, spec.embedding}}),
+                             case_of(NormCase{5, spec.hidden}), case_of(NormCase{2, spec.hidden, 3})};
+  if (std::any_of(uses.begin(), uses.end(), [](const FormatUse& use) { return use.reordered; })) {
+    cases.push_back(case_of(GatherCase{3, 72, 128}));
+  }
+  for (const FormatUse& use : uses) add_products(cases, use, kind);
+  if (plan.tp > 1) {
+    cases.push_back(case_of(ScaleCase{3, 257, false, true}));  // what the ranks have summed
+    cases.push_back(case_of(ScaleCase{3, 257, true, false}));  // their logits
+  }
+  add_attention(cases, spec, plan);
+  cases.push_back(case_of(SampleCase{Focus::everything, 1025, 1025, 14}));
+  return cases;
+}
+
+}  // namespace turbo
