@@ -2,6 +2,9 @@
 
 #include <gtest/gtest.h>
 
+#include <utility>
+
+#include "engine/faults.h"
 #include "support/backends.h"
 #include "support/throws.h"
 #include "support/tiny_model.h"
@@ -74,6 +77,25 @@ TEST_P(KernelCheck, OpsThatTheModelDoesNotUseAreLeftOut) {
   start(spec_with(kDense), none);
   EXPECT_EQ(none.ops_run,
             (std::set<std::string>{"Attention", "BeginStep", "Embed", "Linear", "RmsNorm", "RopeAndCache", "Sample"}));
+}
+
+TEST_P(KernelCheck, AFailureAtEachOfItsAllocationsIsThrownAndNothingStaysHeld) {
+  const ModelSpec spec = spec_with(kDense);
+  const std::vector<check::Case> cases = start_up_cases(spec, plan_for(spec), GetParam());
+  Faults faults;
+  const auto open_faulty = [&] {
+    Devices devices = open_faulty_devices({GetParam()}, Checks::on, faults);
+    return std::move(std::exchange(devices.backends, {}).front());
+  };
+  const check::Subject subject{"", GetParam(), 2, open_faulty};
+  int passes = 0;
+  do {
+    faults.plant(Site::allocation, 0, passes++);
+    const auto result = throws<OutOfMemoryError>([&] { check::require_cases(subject, cases); }, Faults::kMessage);
+    ASSERT_EQ(static_cast<bool>(result), faults.struck()) << result.message();
+    ASSERT_EQ(faults.held, 0);
+  } while (faults.struck());
+  EXPECT_GT(passes, 3);
 }
 
 // A false alarm would keep a good model from starting.
