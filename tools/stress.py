@@ -3,8 +3,9 @@
     python tools/random_checkpoint.py /tmp/qwen3-32b --layers 8
     python tools/stress.py /tmp/qwen3-32b --tp 4 --devices 0,0,0,0
 
-Greedy requests of about ShareGPT's lengths compete for a cache that is too small for them, and a fifth are cancelled
-at random moments. It takes every engine flag, and exits 1 if a check fails.
+Greedy requests of about ShareGPT's lengths compete for a cache that is too small for them. Now and then some long
+replies come together, and a fifth of all are cancelled at random moments.
+It takes every engine flag, and exits 1 if a check fails.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from contextlib import aclosing, suppress
 import turbo
 from turbo.cli.flags import add_engine_arguments, engine_config
 
+PAGE_TOKENS = 64
 SAME = 0.05  # how far, in logprob, a token may be from the best when its request is replayed alone
 
 
@@ -36,7 +38,7 @@ class Request:
     outcome: str = "cancelled"
 
 
-def make_requests(count: int, longest: int, vocabulary: int, rng: random.Random) -> list[Request]:
+def make_requests(count: int, longest: int, cache_tokens: int, vocabulary: int, rng: random.Random) -> list[Request]:
     def length(median: int) -> int:
         """For `longest` = 1,024, prompts average about 210 tokens and replies 220, with long tails."""
         return min(max(round(rng.lognormvariate(math.log(median * longest / 1024), 1.1)), 4), longest)
@@ -47,6 +49,9 @@ def make_requests(count: int, longest: int, vocabulary: int, rng: random.Random)
         prompt, reply = rng.choices(range(vocabulary), k=length(125)), length(135)
         if rng.random() < 0.25:
             prompt = (rng.choice(openings) + prompt)[:longest]
+        # Admission leaves room for a steady load to grow, so it takes a run of long replies to overfill the cache.
+        if index % 250 < min(2 * cache_tokens // longest, 50):
+            prompt, reply = prompt[: longest // 16 + 1], longest
         patience = (rng.randint(1, reply - 1), rng.expovariate(0.5)) if index % 5 == 4 else None
         requests.append(Request(prompt, reply, patience))
     return requests
@@ -83,7 +88,8 @@ def worst_gap(engine: turbo.Engine, request: Request, vocabulary: int) -> float:
 
 def stress(engine: turbo.Engine, args: argparse.Namespace) -> bool:
     rng, vocabulary = random.Random(args.seed), engine._runtime.token_limit
-    requests = make_requests(args.requests, engine._runtime.plan.session_len // 2, vocabulary, rng)
+    longest, cache_tokens = engine._runtime.plan.session_len // 2, engine.stats().pages_total * PAGE_TOKENS
+    requests = make_requests(args.requests, longest, cache_tokens, vocabulary, rng)
     start = time.monotonic()
     asyncio.run(serve(engine, requests, args.clients))
     seconds = time.monotonic() - start
@@ -133,7 +139,7 @@ def main() -> int:
         config = engine_config(args)
         config.session_len = config.session_len or 2048
         if config.cache_max_entry_count is None:
-            config.cache_tokens = config.cache_tokens or 12 * config.session_len
+            config.cache_tokens = config.cache_tokens or 6 * config.session_len
         with turbo.Engine(args.model, config) as engine:
             return 0 if stress(engine, args) else 1
     except turbo.Error as error:

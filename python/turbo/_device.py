@@ -65,8 +65,8 @@ def _open_cards(config: EngineConfig, visible: list[_core.Card]) -> Device:
         # Without a context, the driver does not say how much is free.
         sizes = {f"card {card.ordinal} has {card.total_bytes / 2**30:.2f} GiB": None for card in cards}
         raise OutOfMemoryError(
-            f"{problem}\nCUDA itself takes up to 1 GiB of a card before a model loads, and less than that is free "
-            f"({', '.join(sizes)} in all). nvidia-smi shows what holds the rest."
+            f"{problem}\nCUDA itself needs up to 1 GiB free before a model loads ({', '.join(sizes)} in all). "
+            "nvidia-smi shows what holds the rest."
         ) from None
     for rank, (card, library) in enumerate(zip(cards, backend.names, strict=True)):
         logger.info("rank %d: card %d, %s at %s, with %s", rank, card.ordinal, card.name, card.bus_id, library)
