@@ -9,6 +9,8 @@ The C++ tests come from that folder, and the Python tests use the installed turb
 import argparse
 import os
 import re
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -16,7 +18,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-rPfEs", "-p", "no:cacheprovider"]
@@ -43,7 +45,7 @@ def runnable_architectures(build: Path) -> list[str]:
 
 def jobs_of(architecture: str, build: Path) -> Iterator[Job]:
     def gtest(program: str, tests: str = f"{CUDA_TESTS}-{RANK_TESTS}") -> list[str]:
-        return [str(build / program), "--gtest_brief=1", f"--gtest_filter={tests}"]
+        return [str(build / program), f"--gtest_filter={tests}"]
 
     checked = {"TURBO_ARCH": architecture, "TURBO_CHECK": "1"}
     yield Job("ops", f"{architecture} op suite", gtest("test_ops"), checked)
@@ -75,14 +77,19 @@ def jobs_of(architecture: str, build: Path) -> Iterator[Job]:
 def run(job: Job, logs: Path, timeout: float) -> bool:
     log, start = logs / (job.name.replace(" ", "_") + ".log"), time.monotonic()
     with log.open("w") as file:
-        try:
-            variables = os.environ | job.variables
-            status = subprocess.call(job.command, stdout=file, stderr=file, cwd=ROOT, env=variables, timeout=timeout)
-        except (OSError, subprocess.TimeoutExpired) as problem:
-            status = print(problem, file=file) or 1
+        options: dict[str, Any] = {"stdout": file, "stderr": file, "cwd": ROOT, "env": os.environ | job.variables}
+        # In a group of its own, because compute-sanitizer's child would outlive it and keep the card busy.
+        with subprocess.Popen(job.command, start_new_session=True, **options) as process:
+            try:
+                process.wait(timeout)
+            except subprocess.TimeoutExpired:
+                print(f"\nstopped after {timeout} seconds", file=file)
+            finally:
+                if process.poll() is None:
+                    os.killpg(process.pid, signal.SIGKILL)
     output = log.read_text(errors="replace")
     counts = re.findall(r"\[  PASSED  \] [1-9]\d* test|[1-9]\d* passed", output)  # all skipped is no pass
-    passed = status == 0 and bool(counts)
+    passed = process.returncode == 0 and bool(counts)
     summary = " ".join(re.findall(r"\d+ (?:tests?\.|passed|failed|skipped|errors?|hazards)", output)[-4:])
     print(f"{'ok    ' if passed else 'FAILED'} {job.name}: {summary} ({time.monotonic() - start:.0f} s)", flush=True)
     return passed
@@ -95,7 +102,9 @@ def main() -> int:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--awq", type=Path, help="SmolLM2-135M-Instruct, as `turbo convert --quantize awq` writes it")
     parser.add_argument("--benchmark", action="store_true", help="then run benchmark.py, which needs lmdeploy")
-    parser.add_argument("--jobs", type=int, default=1, help="how many parts share the card at once")
+    parser.add_argument(
+        "--jobs", type=int, default=1, help="parts at once; they take turns on the card, so more than 3 is slower"
+    )
     parser.add_argument("--timeout", type=float, default=3600, help="seconds for each part")
     parser.add_argument("--logs", type=Path)
     args = parser.parse_args()
@@ -104,6 +113,8 @@ def main() -> int:
     logs.mkdir(parents=True, exist_ok=True)
     if args.awq:
         os.environ["TURBO_AWQ_MODEL"] = str(args.awq.resolve())
+    if {"memcheck", "racecheck"} & set(args.parts) and not shutil.which("compute-sanitizer"):
+        parser.error("compute-sanitizer is not on PATH: install it, or leave its checks out with --parts")
     architectures = args.archs or runnable_architectures(build)
     if not architectures:
         parser.error(f"{build} holds no CUDA library that this card can run")

@@ -45,7 +45,6 @@ std::vector<GemmKernel> load_gemm_kernels() {
   add_tiled<Tiled<Format, WarpgroupCore, 8, kLongStrip, 4, 1, 2>>(kernels);
   if constexpr (Format::kBits == 4) {
     add_tiled<Tiled<Format, WarpgroupCore, 4, kLongStrip, 4, 1, 3>>(kernels);
-    if constexpr (kLongStrip != 2) add_tiled<Tiled<Format, WarpgroupCore, 8, 2, 4, 1, 3>>(kernels);
     add_tiled<Tiled<Format, WarpgroupCore, 8, kLongStrip, 4, 2, 1>>(kernels);
     add_tiled<Tiled<Format, WarpgroupCore, 16, 2, 8, 1, 1>>(kernels);
   }
