@@ -113,21 +113,13 @@ void Rank::download_results(const Flight& flight) {
 SequenceResult Rank::read_result(const Flight& flight, const Placement& placement) const {
   if (placement.sample_row == kPadding) return {};
   const TokenLogprob chosen = *flight.staging.chosen->row<TokenLogprob>(placement.sample_row);
-  const bool failed = chosen.token == kNotFinite || chosen.token == kNothingAllowed;
-  if (!failed) validate_sampled(chosen.token);
   SequenceResult result{{chosen}, {}};
   if (placement.logprobs == 0) return result;
 
   const TokenLogprob* row = flight.staging.best->row<TokenLogprob>(placement.sample_row);
-  auto& best = result.best.emplace_back(row, row + (failed ? 0 : std::min(placement.logprobs, token_limit_)));
-  for (const TokenLogprob& entry : best) validate_sampled(entry.token);
+  auto& best = result.best.emplace_back(row, row + (chosen.token < 0 ? 0 : std::min(placement.logprobs, token_limit_)));
   std::sort(best.begin(), best.end(), likelier);
   return result;
-}
-
-void Rank::validate_sampled(int32_t token) const {
-  require<DeviceError>(token >= 0 && token < token_limit_, "the device returned token id ", token,
-                       ", but the vocabulary has ", token_limit_);
 }
 
 }  // namespace turbo

@@ -46,7 +46,6 @@ class Rank {
   void upload_tables(const Step& step, const StepShape& shape, Flight& flight);
   void download_results(const Flight& flight);
   SequenceResult read_result(const Flight& flight, const Placement& placement) const;
-  void validate_sampled(int32_t token) const;
 
   Backend& backend_;
   Communicator* communicator_;

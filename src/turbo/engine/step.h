@@ -36,6 +36,7 @@ struct Step {
   std::vector<int32_t> freed_pages;     // since the last step; with checks on they are filled with NaN first
 };
 
+// Ids are as the device gave them. The scheduler checks them, so that a bad one fails only its own request.
 struct SequenceResult {
   std::vector<TokenLogprob> tokens;             // none, or one, which may be kNotFinite or kNothingAllowed
   std::vector<std::vector<TokenLogprob>> best;  // for each of `tokens`, best first, if logprobs were asked for

@@ -91,7 +91,8 @@ void pack(ThreadPool& pool, Matrix& matrix, const HostMatrix& part, int64_t firs
 void launch(const Resources& cpu, const Embed& op) {
   const PanelLayout layout = panel_layout(op.table->shape);
   cpu.pool.run(op.out.rows, [&](int64_t token) {
-    unpack_row(layout, PackedRow(*op.table, layout, op.ids.as<int32_t>()[token]), op.out.row<float>(token));
+    const int64_t row = std::min<int64_t>(op.ids.as<uint32_t>()[token], op.table->shape.rows - 1);
+    unpack_row(layout, PackedRow(*op.table, layout, row), op.out.row<float>(token));
   });
 }
 

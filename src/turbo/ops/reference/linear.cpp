@@ -63,7 +63,9 @@ void pack(Matrix& matrix, const HostMatrix& part, int64_t first_row, int64_t row
 
 void run(const Embed& op) {
   for (int64_t token = 0; token < op.out.rows; ++token) {
-    std::copy_n(stored_row(*op.table, op.ids.as<int32_t>()[token]), op.out.columns, op.out.row<float>(token));
+    // A sampled id gets here before the host has checked it, so one outside the table reads the last row.
+    const int64_t row = std::min<int64_t>(op.ids.as<uint32_t>()[token], op.table->shape.rows - 1);
+    std::copy_n(stored_row(*op.table, row), op.out.columns, op.out.row<float>(token));
   }
 }
 
