@@ -33,8 +33,13 @@ class SignalsBlocked {
 
 class Engine::Loop {
  public:
-  Loop(std::unique_ptr<Executor> executor, const Plan& plan, const Vocabulary& vocabulary, Checks checks)
-      : checks_(checks), scheduler_(plan, vocabulary), executor_(std::move(executor)), stats_(scheduler_.stats()) {
+  Loop(std::unique_ptr<Executor> executor, const Plan& plan, const Vocabulary& vocabulary, Checks checks,
+       std::function<int64_t()> free_host_bytes)
+      : checks_(checks),
+        scheduler_(plan, vocabulary),
+        executor_(std::move(executor)),
+        free_host_bytes_(std::move(free_host_bytes)),
+        stats_(scheduler_.stats()) {
     const SignalsBlocked blocked;
     thread_ = std::thread([this] { run(); });
   }
@@ -43,9 +48,10 @@ class Engine::Loop {
     const std::lock_guard lock(mutex_);
     if (fault_) fail<DeviceError>("the engine has stopped after a fault: ", *fault_);
     require(!closing_, "the engine is closed");
+    if (job.logits.values && free_host_bytes_) require_room_for(job.logits);
     const RequestId id = next_id_++;
+    readers_.emplace(id, Reader{std::move(outbox), job.logits.bytes()});
     inbox_.arrivals.emplace(id, std::move(job));
-    readers_.emplace(id, Reader{std::move(outbox)});
     ++stats_.waiting;
     wake_.notify_one();
     return id;
@@ -79,8 +85,20 @@ class Engine::Loop {
 
   struct Reader {
     std::shared_ptr<Outbox> outbox;
+    int64_t logit_bytes = 0;
     int cached_tokens = 0;  // as last reported
   };
+
+  // The system grants more than it has, and would kill the process as the logits arrive. Until they do, it counts
+  // their memory as free, so what earlier requests are still owed is taken off.
+  void require_room_for(const Logits& logits) const {
+    int64_t owed = 0;
+    for (const auto& [id, reader] : readers_) owed += reader.logit_bytes;
+    const int64_t free = free_host_bytes_();
+    require<OutOfMemoryError>(logits.bytes() + owed <= free, "the logits of ", logits.tokens, " tokens need ",
+                              format_bytes(logits.bytes()), " of host memory, and ", format_bytes(free), " is free",
+                              owed > 0 ? ", of which earlier requests need " + format_bytes(owed) : "");
+  }
 
   // The forward loop. It launches steps for as long as the scheduler has them, and only then waits for the oldest.
   void serve() {
@@ -166,6 +184,7 @@ class Engine::Loop {
   std::unique_ptr<Executor> executor_;
 
   std::mutex mutex_;  // guards this group, and is never held during a step
+  std::function<int64_t()> free_host_bytes_;
   std::condition_variable wake_;
   Inbox inbox_;
   std::map<RequestId, Reader> readers_;  // of the requests that have not ended
@@ -182,8 +201,7 @@ Engine::Engine(std::unique_ptr<Executor> executor, const Plan& plan, const Vocab
                std::function<int64_t()> free_host_bytes)
     : vocabulary_(vocabulary),
       session_len_(plan.session_len),
-      free_host_bytes_(std::move(free_host_bytes)),
-      loop_(std::make_unique<Loop>(std::move(executor), plan, vocabulary, checks)) {}
+      loop_(std::make_unique<Loop>(std::move(executor), plan, vocabulary, checks, std::move(free_host_bytes))) {}
 
 Engine::~Engine() {
   close();
@@ -193,15 +211,7 @@ Engine::~Engine() {
 RequestId Engine::submit(const Request& request, std::shared_ptr<Outbox> outbox) {
   home_.refuse_fork();
   require(outbox != nullptr, "a request needs an outbox");
-  Job job = make_job(request, vocabulary_, session_len_);
-  if (job.logits.values && free_host_bytes_) {
-    // The system grants more than it has, and would kill the process as the logits arrive.
-    const int64_t free = free_host_bytes_();
-    require<OutOfMemoryError>(job.logits.bytes() <= free, "the logits of ", job.logits.tokens, " tokens need ",
-                              format_bytes(job.logits.bytes()), " of host memory, and ", format_bytes(free),
-                              " is free");
-  }
-  return loop_->submit(std::move(job), std::move(outbox));
+  return loop_->submit(make_job(request, vocabulary_, session_len_), std::move(outbox));
 }
 
 void Engine::cancel(RequestId id) {

@@ -19,7 +19,7 @@ namespace turbo {
 class Engine {
  public:
   // With checks on, every page is accounted for whenever the engine falls idle.
-  // If `free_host_bytes` is given, a request for more logits than that is refused.
+  // If `free_host_bytes` is given, a request for logits is refused unless they fit there beside those under way.
   Engine(std::unique_ptr<Executor> executor, const Plan& plan, const Vocabulary& vocabulary, Checks checks,
          std::function<int64_t()> free_host_bytes = nullptr);
   ~Engine();
@@ -40,7 +40,6 @@ class Engine {
   HomeProcess home_;
   Vocabulary vocabulary_;
   int session_len_;
-  std::function<int64_t()> free_host_bytes_;
   std::unique_ptr<Loop> loop_;
 };
 

@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "engine/client.h"
+#include "support/throws.h"
 
 namespace turbo::test {
 namespace {
@@ -123,6 +124,22 @@ TEST(Engine, RefusesLogitsThatTheHostHasNoRoomFor) {
   EXPECT_THROW(engine.submit(request, client.outbox), OutOfMemoryError);
   request.prompt.pop_back();
   EXPECT_EQ(client.await(engine.submit(request, client.outbox)).logits, solo_answer(request, plan.session_len).logits);
+}
+
+TEST(Engine, LogitsThatAreUnderWayCountAgainstTheHostsMemory) {
+  const Plan plan = plain_plan(2, kPageTokens);
+  std::promise<void> go;
+  Engine engine(std::make_unique<HookedDevice>(plan, [gate = go.get_future().share()] { gate.wait(); }), plan,
+                kFakeVocabulary, Checks::on, [] { return 10 * kFakeVocabulary.size * sizeof(float); });
+  Client client;
+  Request request = plain_request(6, 0);
+  request.logits = true;
+  const RequestId first = engine.submit(request, client.outbox);
+  EXPECT_TRUE(
+      throws<OutOfMemoryError>([&] { engine.submit(request, client.outbox); }, "earlier requests need 960 bytes"));
+  go.set_value();
+  EXPECT_EQ(client.await(first).finish_reason, FinishReason::length);
+  EXPECT_EQ(client.await(engine.submit(request, client.outbox)).finish_reason, FinishReason::length);
 }
 
 TEST(Engine, AFaultAtAnyCallFailsEveryRequestWithItsMessage) {
