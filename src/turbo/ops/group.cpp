@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <atomic>
+#include <numeric>
 #include <thread>
+#include <utility>
 
 #include "turbo/core/error.h"
 #include "turbo/ops/barrier.h"
@@ -47,11 +49,15 @@ struct Group::State {
     }
   }
 
+  // Ranks that still enter collectives have not stalled, and on a CPU a large step may take any time.
   void count_down() {
+    const uint64_t entered = std::accumulate(calls.begin(), calls.end(), uint64_t{0});
+    const bool moving = entered != std::exchange(calls_seen, entered);
     forget_dropped_watches();
     for (const auto& watch : watches) {
       const auto countdown = watch.lock();
       if (!countdown) continue;
+      if (moving) countdown->waited = {};
       if (countdown->waited >= countdown->deadline) {
         fail<DeviceError>(countdown->what, " stalled: it did not finish in ", countdown->deadline.count() / 1000.0,
                           " s", laggard());
@@ -83,6 +89,7 @@ struct Group::State {
 
   std::mutex watch_mutex;
   std::vector<std::weak_ptr<Countdown>> watches;
+  uint64_t calls_seen = 0;  // by the watchdog, in its last round
   bool closing = false;
   std::condition_variable closed;
   std::thread watchdog;

@@ -269,6 +269,16 @@ TEST_P(HostGroupTest, AStallNamesTheRankThatIsBehindAndNoWatchThatWasDropped) {
                  "a step stalled: it did not finish in 0.3 s, and rank 2 is behind the others");
 }
 
+TEST_P(HostGroupTest, AStepThatIsSlowButMovingOutlastsItsDeadline) {
+  const Group::Watch watch = group_->watch("a step", 1500ms);
+  EXPECT_NO_THROW(group_->on_each_rank([&](int rank) {
+    for (int layer = 0; layer < 25; ++layer) {
+      std::this_thread::sleep_for(100ms);
+      group_->at(rank).all_reduce(*allocate(rank, DType::f32, 1, 8), stream(rank));
+    }
+  }));
+}
+
 // Under the sanitizers this shows that no rank leaves while another still reads its buffer.
 TEST_P(HostGroupTest, AnAbortInTheMidstOfCollectivesLeavesNoBufferInUse) {
   std::atomic<int> done{0};
