@@ -9,7 +9,7 @@ namespace turbo {
 namespace {
 
 // Far beyond any real model, and small enough that no size made from them overflows 64 bits.
-constexpr int64_t kMaxVocabulary = 1 << 24;
+constexpr int64_t kMaxVocabulary = 1 << 20;
 constexpr int64_t kMaxWidth = 1 << 20;
 constexpr int64_t kMaxHeads = 1024;
 constexpr int64_t kMaxLayers = 1024;

@@ -89,7 +89,7 @@ class Group {
   // loads a kernel or synchronises the device while another waits in a collective: keep the two apart with this.
   void barrier();
 
-  // Aborts the group with "<what> stalled ..." unless the result is dropped in time.
+  // Until the result is dropped, aborts the group with "<what> stalled ..." if no rank enters a collective for so long.
   [[nodiscard]] Watch watch(std::string what, std::chrono::milliseconds deadline);
 
   // Runs `work` on a new thread for each rank, bound to its device. The first to throw aborts the group, and its

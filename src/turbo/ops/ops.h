@@ -22,6 +22,7 @@ struct BeginStep {
 };
 
 // out[t] = table[ids[t]]. The table may be the output head's matrix.
+// An id outside it reads the last row: a sampled id gets here before the host can check it and fail its request.
 struct Embed {
   const Matrix* table = nullptr;
   Tensor ids;  // [tokens, 1] i32

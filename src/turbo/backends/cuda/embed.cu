@@ -11,7 +11,7 @@ template <class Format>
 __global__ void __launch_bounds__(kThreads) embed(PackedMatrix table, const int32_t* ids, float* out) {
   const int chunk = blockIdx.y * kThreads + threadIdx.x;
   if (chunk * 8 >= table.columns) return;
-  const int row = ids[blockIdx.x];
+  const int row = min(static_cast<unsigned>(ids[blockIdx.x]), static_cast<unsigned>(table.rows - 1));
   float scale = table.row_terms[row].x;
   uint4 values;
   if constexpr (Format::kGroup == 0) {
