@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-rPfEs", "-p", "no:cacheprovider"]
-CUDA_TESTS, RANK_TESTS = "*cuda*:*Cuda*", "cuda/GroupTest*:cuda/*Ranks*"
+CUDA_TESTS, RANK_TESTS = "cuda/*", "cuda/GroupTest*:cuda/*Ranks*"
 PARTS = ["ops", "kernels", "engine", "python", "memcheck", "racecheck", "ranks", "memory"]
 ALONE = {"ranks", "memory"}  # these wait for one another on the card, or measure it, so nothing runs beside them
 
@@ -55,6 +55,7 @@ def jobs_of(architecture: str, build: Path) -> Iterator[Job]:
         "python", f"{architecture} Python tests", [*PYTEST, "-m", "cuda and not ranks and not whole_card"], checked
     )
     yield Job("ranks", f"{architecture} collectives", gtest("test_backends", RANK_TESTS), checked)
+    yield Job("ranks", f"{architecture} engine of several ranks", gtest("test_engine", RANK_TESTS), checked)
     every_size = {**checked, "TURBO_FULL_GPU_TESTS": "1"}
     yield Job(
         "ranks", f"{architecture} several ranks", [*PYTEST, "-m", "cuda and ranks and not whole_card"], every_size

@@ -7,7 +7,8 @@
 namespace turbo {
 namespace {
 
-// The hidden activations of some bf16 models pass fp16's 65,504. Scaling by a power of two loses no digits.
+// The hidden activations of some bf16 models pass fp16's 65,504. Scaled by this they may reach 8 million, and
+// those under 1/128 keep an absolute error of 4e-6.
 constexpr float kHiddenScale = 0x1p-7f;
 
 bool has_a_group_each(const FeedForwardSpec& spec, int ranks) {
