@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from convert.test_logits import BFLOAT16, FLOAT16, IDS, INT8, assert_agrees
+from convert.test_logits import IDS, assert_agrees
 from support.checkpoints import Quantization, edit_tensors, write_checkpoint
 from support.engines import answer, is_idle, random_prompt, wait_until
 from support.ranks import ranks_on
@@ -45,20 +45,20 @@ def test_dense_logits_agree_with_transformers(tmp_path, device, tp, family, conf
 )
 def test_quantised_logits_agree_with_transformers(tmp_path, device, tp, quantization, config):
     checkpoint = write_checkpoint(tmp_path, dtype="float16", quantization=quantization, **config)
-    assert_agrees(checkpoint, on_the_cpu=INT8, **ranks_on(device, tp))
+    assert_agrees(checkpoint, **ranks_on(device, tp))
 
 
-@pytest.mark.parametrize(("dtype", "bound"), [("float32", FLOAT16), ("bfloat16", BFLOAT16)])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     ("matrix", "factor"), [("mlp.down_proj", 1e5), ("mlp.down_proj", 1e6), ("self_attn.o_proj", 1e6)]
 )
-def test_terms_beyond_the_range_of_float16(tmp_path, device, dtype, bound, matrix, factor):
+def test_terms_beyond_the_range_of_float16(tmp_path, device, dtype, matrix, factor):
     checkpoint = write_checkpoint(tmp_path, dtype=dtype, scale={f"model.layers.0.{matrix}.weight": factor})
     torch, oracle, outputs = pytest.importorskip("torch"), checkpoint.oracle(), []
     oracle.model.layers[0].get_submodule(matrix).register_forward_hook(lambda _, __, y: outputs.append(y.abs().max()))
     oracle(torch.tensor([IDS]))
     assert outputs[0] > 65504
-    assert_agrees(checkpoint, on_the_cpu=bound, **ranks_on(device, 2))
+    assert_agrees(checkpoint, **ranks_on(device, 2))
 
 
 @pytest.mark.parametrize("quantization", [None, Quantization("gptq", 64, act_order=True)], ids=["bf16", "act-order"])

@@ -10,10 +10,10 @@ from turbo.convert.cli import main
 
 IDS = np.random.default_rng(0).integers(TOKENS, size=70).tolist()
 
-# The root mean square of the error, relative to the logits'. Each rounding of activations adds an independent error:
-# 2^-p / sqrt(12) with p significant bits, or 1/127 of a group's largest (about 2.4 deviations) over sqrt(12). Two
-# layers and a head round about 16 times; the bounds are twice the sum. Every back end keeps its KV cache in fp16.
-FLOAT16, BFLOAT16, INT8 = (2 * 16**0.5 * step / 12**0.5 for step in (2**-10, 2**-7, 2.4 / 127))
+# The root mean square of the error, relative to the logits'. Each rounding of activations to fp16 adds an independent
+# error of 2^-10 / sqrt(12). Two layers and a head round about 16 times on a card, and the bound is twice the sum. The
+# CPU rounds only its KV cache.
+FLOAT16 = 2 * 16**0.5 * 2**-10 / 12**0.5
 # A card also rounds quantised weights to fp16: each of the 16 matrices' scales, and then their products.
 FLOAT16_QUANTISED = FLOAT16 * ((16 + 2 * 16) / 16) ** 0.5
 
@@ -24,17 +24,17 @@ def logits(model, device="cpu", **fields):
         return engine.logits(IDS)
 
 
-def assert_agrees(checkpoint, device="cpu", on_the_cpu=FLOAT16, on_a_card=FLOAT16, **fields):
+def assert_agrees(checkpoint, device="cpu", on_a_card=FLOAT16, **fields):
     found, expected = logits(checkpoint.folder, device, **fields), checkpoint.logits(IDS)
     assert found.shape == expected.shape
     errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    assert errors.max() < (on_the_cpu if device == "cpu" else on_a_card)
+    assert errors.max() < (FLOAT16 if device == "cpu" else on_a_card)
 
 
 @pytest.mark.parametrize("family", ARCHITECTURES)
-@pytest.mark.parametrize(("dtype", "bound"), [("float32", FLOAT16), ("float16", FLOAT16), ("bfloat16", BFLOAT16)])
-def test_each_family_in_each_type(tmp_path, family, dtype, bound):
-    assert_agrees(write_checkpoint(tmp_path, family, dtype=dtype), on_the_cpu=bound)
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_each_family_in_each_type(tmp_path, family, dtype):
+    assert_agrees(write_checkpoint(tmp_path, family, dtype=dtype))
 
 
 @pytest.mark.parametrize(
@@ -82,27 +82,25 @@ def test_dynamic_rope_takes_its_base_from_the_session_and_by_default_keeps_the_t
     ],
 )
 def test_each_quantised_layout(tmp_path, device, family, dtype, quantization):
-    assert_agrees(
-        write_checkpoint(tmp_path, family, dtype=dtype, quantization=quantization), device, INT8, FLOAT16_QUANTISED
-    )
+    assert_agrees(write_checkpoint(tmp_path, family, dtype=dtype, quantization=quantization), device, FLOAT16_QUANTISED)
 
 
 @pytest.mark.parametrize("mode", ["int8", "int4"])
 def test_quantising_while_loading(tmp_path, device, mode):
     dense = write_checkpoint(tmp_path, "qwen2", dtype="bfloat16", tie_word_embeddings=mode == "int4")
     rounded = Checkpoint(tmp_path, dense.config, meant_weights(*load(tmp_path, quantize=mode)))
-    assert_agrees(rounded, device, INT8, FLOAT16_QUANTISED, quantize=mode)
+    assert_agrees(rounded, device, FLOAT16_QUANTISED, quantize=mode)
 
 
-@pytest.mark.parametrize(("dtype", "bound"), [("float32", FLOAT16), ("bfloat16", BFLOAT16)])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("matrix", "factor"), [("down_proj", 1e5), ("down_proj", 1e7), ("up_proj", 1e5)])
-def test_activations_beyond_the_range_of_float16(tmp_path, device, dtype, bound, matrix, factor):
+def test_activations_beyond_the_range_of_float16(tmp_path, device, dtype, matrix, factor):
     checkpoint = write_checkpoint(tmp_path, dtype=dtype, scale={f"model.layers.0.mlp.{matrix}.weight": factor})
     torch, oracle, outputs = pytest.importorskip("torch"), checkpoint.oracle(), []
     oracle.model.layers[0].mlp.register_forward_hook(lambda _, __, output: outputs.append(output.abs().max()))
     oracle(torch.tensor([IDS]))
     assert outputs[0] > 65504
-    assert_agrees(checkpoint, device, bound)
+    assert_agrees(checkpoint, device)
 
 
 def test_a_converted_folder_gives_the_same_logits(tmp_path):
