@@ -9,6 +9,7 @@ from turbo.convert.families import find_family
 from turbo.convert.families.decoder import Origin
 from turbo.convert.fields import Fields
 from turbo.convert.layouts import MatrixReader
+from turbo.convert.padding import padded_spec, padded_weights
 from turbo.convert.schemes import SIDE_FILES, Scheme, read_scheme
 from turbo.convert.sources import Source
 from turbo.convert.spec import FLOATS, ModelSpec, Projection, Slot
@@ -38,7 +39,7 @@ class HuggingFaceModel:
         return self.scheme.method if self.scheme else "hf"
 
     def estimated_spec(self) -> ModelSpec:
-        spec = self.dense_spec
+        spec = padded_spec(self.dense_spec)
         if self.scheme is None:
             return spec
         return spec.with_projections(
@@ -72,7 +73,7 @@ class HuggingFaceModel:
         if unused := [name for name in checkpoint.unused() if not name.endswith(_REDUNDANT)]:
             others = f", nor for {len(unused) - 1} more" if len(unused) > 1 else ""
             raise checkpoint.error(unused[0], f"the model in config.json has no place for this tensor{others}")
-        return Weights(spec.with_projections(projections), tensors)
+        return padded_weights(Weights(spec.with_projections(projections), tensors))
 
     def _settle_tie(self, reader: MatrixReader) -> tuple[ModelSpec, dict[str, Origin]]:
         """A tied model may store its matrix under either name or both. Two that differ are both used."""

@@ -8,6 +8,8 @@ from turbo.convert.rope import Rope
 
 FLOATS = ("float32", "float16", "bfloat16")
 GROUPS = (128, 64, 32)
+COLUMN_MULTIPLE = 8  # of every matrix, and of a head
+LARGEST_HEAD = 256
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,8 @@ def test_a_missing_head_size_takes_the_familys_default(folder):
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu", which is not supported'),
         ({"hidden_size": ABSENT}, "config.json: hidden_size is missing"),
         ({"hidden_size": "128"}, 'hidden_size must be a whole number .* "128"'),
+        ({"head_dim": 512}, "head_dim is 512, but must be a multiple of 8 up to 256"),
+        ({"head_dim": ABSENT, "hidden_size": 16}, "hidden_size / num_attention_heads is 4, but"),
         ({"hidden_size": 100}, "hidden_size is 100, but must be a multiple of 8"),
         ({"num_attention_heads": 0}, "num_attention_heads must be a whole number"),
         ({"num_key_value_heads": 3}, "num_key_value_heads is 3, which does not divide"),

@@ -52,6 +52,17 @@ def test_each_familys_options(tmp_path, device, family, config):
 
 
 @pytest.mark.parametrize(
+    ("width", "quantization"), [(172, None), (37, Quantization("compressed-tensors", dense=("lm_head", "down_proj")))]
+)
+def test_a_feed_forward_of_any_width(tmp_path, device, width, quantization):
+    config = {"intermediate_size": width, "mlp_bias": True, "dtype": "bfloat16", "quantization": quantization}
+    checkpoint = write_checkpoint(tmp_path / "model", **config)
+    assert_agrees(checkpoint, device, FLOAT16_QUANTISED if quantization else FLOAT16)
+    assert main([str(checkpoint.folder), str(tmp_path / "out")]) == 0
+    assert np.array_equal(logits(tmp_path / "out"), logits(checkpoint.folder))
+
+
+@pytest.mark.parametrize(
     "scaling",
     [
         {"type": "linear", "factor": 4.0},

@@ -5,7 +5,16 @@ from dataclasses import dataclass
 
 from turbo.convert.fields import Fields
 from turbo.convert.rope import read_rope
-from turbo.convert.spec import FLOATS, Attention, FeedForward, Layer, ModelSpec, Projection
+from turbo.convert.spec import (
+    COLUMN_MULTIPLE,
+    FLOATS,
+    LARGEST_HEAD,
+    Attention,
+    FeedForward,
+    Layer,
+    ModelSpec,
+    Projection,
+)
 from turbo.convert.workers import Array
 
 _MOST_LAYERS = 4096
@@ -45,11 +54,12 @@ def describe_decoder(
     kv_heads = config.integer("num_key_value_heads", heads)
     if heads % kv_heads:
         raise config.error("num_key_value_heads", f"is {kv_heads}, which does not divide the {heads} attention heads")
-    head_dim = config.integer("head_dim", default_head_dim or hidden // heads)
-    width = config.integer("intermediate_size")
-    for key, columns in (("hidden_size", hidden), ("intermediate_size", width), ("head_dim", head_dim)):
-        if columns % 8 or not columns:
-            raise config.error(key, f"is {columns}, but must be a multiple of 8")
+    if hidden % COLUMN_MULTIPLE:
+        raise config.error("hidden_size", f"is {hidden}, but must be a multiple of {COLUMN_MULTIPLE}")
+    head_dim = config.integer("head_dim", least=0) if "head_dim" in config else default_head_dim or hidden // heads
+    if head_dim % COLUMN_MULTIPLE or not 0 < head_dim <= LARGEST_HEAD:
+        key = "head_dim" if "head_dim" in config else "hidden_size / num_attention_heads"
+        raise config.error(key, f"is {head_dim}, but must be a multiple of {COLUMN_MULTIPLE} up to {LARGEST_HEAD}")
     rope, context = read_rope(config, head_dim, default_theta)
 
     named = config.text("dtype", config.text("torch_dtype", ""))
@@ -57,7 +67,7 @@ def describe_decoder(
     q, k, v, o, gate, up, down = (
         Projection(dtype, bias=part in biases) for part in ("q", "k", "v", "o", "gate", "up", "down")
     )
-    feed_forward = FeedForward(width, gate, up, down)
+    feed_forward = FeedForward(config.integer("intermediate_size"), gate, up, down)
     return ModelSpec(
         vocabulary=config.integer("vocab_size"),
         hidden=hidden,
