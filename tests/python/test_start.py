@@ -5,11 +5,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support.checkpoints import edit_json, write_checkpoint
+from support.checkpoints import VOCABULARY, edit_json, write_checkpoint
 from support.engines import answer, python, run, wait_until
 
 import turbo
-from turbo import DeviceError, Engine, EngineConfig, ModelError, OutOfMemoryError, _core
+from turbo import DeviceError, Engine, EngineConfig, ModelError, OutOfMemoryError, RequestError, _core
 
 V100 = SimpleNamespace(ordinal=0, name="Tesla V100", drives_display=False)
 
@@ -108,3 +108,15 @@ def test_a_config_changed_after_it_was_made_is_checked_again(tiny):
     config.session_len = "long"
     with pytest.raises(turbo.Error, match="session_len"):
         Engine(tiny, config)
+
+
+def test_a_model_without_a_tokenizer_takes_token_ids(tmp_path, caplog):
+    folder = write_checkpoint(tmp_path).folder
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    with Engine(folder, device="cpu") as engine:
+        assert "prompts must be token ids" in caplog.text
+        reply = answer(engine, [1, 2], max_new_tokens=2, logit_bias={VOCABULARY - 1: 100})
+        assert (reply.token_ids, reply.text) == ([VOCABULARY - 1] * 2, "")
+        with pytest.raises(RequestError, match="has no tokenizer.*takes token ids"):
+            engine.stream_infer("Hi")

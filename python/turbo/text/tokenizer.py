@@ -47,6 +47,8 @@ class Tokenizer:
         bos = self.named_tokens.get("bos_token")
         try:
             return self._vocabulary.encode(well_formed(text), add_bos and not (bos and text.startswith(bos)))
+        except RequestError:
+            raise
         except Exception as problem:  # tokenizers raises nothing narrower
             raise RequestError(f"the model's tokenizer cannot encode the text: {problem}") from None
 

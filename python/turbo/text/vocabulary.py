@@ -1,5 +1,6 @@
 """A model's vocabulary, in each of the forms that checkpoints ship it in. None runs a checkpoint's own code."""
 
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +9,10 @@ from typing import Any, NamedTuple, Protocol
 import tokenizers
 
 from turbo import files
-from turbo.errors import ModelError
+from turbo._fields import INT_MAX
+from turbo.errors import ModelError, RequestError
+
+logger = logging.getLogger(__name__)
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _LONG_TEXT = 10_000  # characters
@@ -37,7 +41,7 @@ class Vocabulary(Protocol):
 
 
 def open_vocabulary(folder: Path, settings: Mapping[str, Any]) -> Vocabulary:
-    """`settings` is tokenizer_config.json."""
+    """`settings` is tokenizer_config.json. A folder that has it, and no vocabulary, has lost a file."""
     for name, load in (("tokenizer.json", _load_json), ("tokenizer.model", _SentencePiece), ("vocab.json", _convert)):
         if (folder / name).is_file():
             try:
@@ -46,7 +50,11 @@ def open_vocabulary(folder: Path, settings: Mapping[str, Any]) -> Vocabulary:
                 raise
             except Exception as problem:  # tokenizers raises nothing narrower
                 raise ModelError(f"{folder / name}: cannot be read as a tokenizer: {problem}") from None
-    raise ModelError(f"{folder} has no tokenizer: expected tokenizer.json, tokenizer.model or vocab.json")
+    lack = f"{folder} has no tokenizer (tokenizer.json, tokenizer.model or vocab.json)"
+    if settings:
+        raise ModelError(f"{lack}, though it has tokenizer_config.json")
+    logger.warning("%s: prompts must be token ids, and replies will have no text", lack)
+    return _Absent(lack)
 
 
 def _listed_tokens(settings: Mapping[str, Any]) -> dict[int, AddedToken]:
@@ -79,6 +87,26 @@ def _byte_level_alphabet() -> dict[str, int]:
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = sorted(set(range(256)).difference(printable))
     return {chr(byte): byte for byte in printable} | {chr(0x100 + i): byte for i, byte in enumerate(others)}
+
+
+class _Absent:
+    """A model that was saved without a tokenizer takes and gives token ids."""
+
+    limit = INT_MAX
+    adds_space = False
+
+    def __init__(self, lack: str) -> None:
+        self.added: dict[int, AddedToken] = {}
+        self._lack = lack
+
+    def encode(self, text: str, add_bos: bool) -> list[int]:
+        raise RequestError(f"{self._lack}, so it takes token ids and no text")
+
+    def find(self, token: str) -> int | None:
+        return None
+
+    def spell(self, token: int) -> bytes:
+        return b""
 
 
 class _Tokenizers:

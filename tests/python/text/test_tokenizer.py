@@ -110,6 +110,7 @@ def test_a_damaged_tokenizer_is_named(tmp_path, name, content):
         Tokenizer(tmp_path)
 
 
-def test_a_missing_tokenizer_is_named(tmp_path):
+def test_a_lost_vocabulary_is_named(tmp_path):
+    write_settings(tmp_path, eos_token="</s>")
     with pytest.raises(ModelError, match="no tokenizer"):
         Tokenizer(tmp_path)
