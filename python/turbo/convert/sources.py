@@ -16,6 +16,7 @@ TEMPLATES = "additional_chat_templates"  # the only subfolder that belongs to a 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _HUB_TIMEOUT = 10  # seconds before the cache is tried instead
 _LISTING = "the list of files"
+_WEIGHTS = (".safetensors", ".bin")
 
 _log = logging.getLogger(__name__)
 
@@ -75,6 +76,11 @@ class HubSource(Source):
             return self.folder / name
         if self._unreachable:
             raise self.missing(name)
+        if name.endswith(_WEIGHTS):
+            from turbo.convert.resume import prefetch
+
+            with self._explaining(name):
+                prefetch(self._repository, name, self.folder)
         return self._download(name, revision=self.folder.name)
 
     def missing(self, what: str) -> ModelError:

@@ -36,9 +36,10 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
             return
         content = file.read_bytes()
+        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
         if self.command == "GET":
             self.server.downloads.append(file.name)
-        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
+            self.server.starts[file.name] = start
         headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
         sent = len(content) // 2 - start if file.name == self.server.dropping else None
         self.reply(206 if start else 200, headers, content[start:], sent)
@@ -59,7 +60,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, scratch):
         super().__init__(("127.0.0.1", 0), Handler)
         self.scratch, self.folder = scratch, write_checkpoint(scratch / "served", shards=2).folder
-        self.downloads, self.gated, self.dropping = [], False, None
+        self.downloads, self.starts, self.gated, self.dropping = [], {}, False, None
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def stop(self):
@@ -102,12 +103,20 @@ def test_only_needed_files_are_downloaded_and_they_load_with_the_hub_unreachable
     assert_same_tensors(load(hub.scratch / "out")[1], load(hub.folder)[1])
 
 
-def test_a_dropped_download_is_named_and_a_rerun_keeps_what_arrived(hub):
+@pytest.mark.parametrize("damaged", [False, True])
+def test_a_dropped_download_is_named_and_a_rerun_resumes_it(hub, damaged):
     hub.dropping = SECOND
-    assert f"the download of {SECOND} of acme/tiny" in hub.convert()
+    small_writes = "from huggingface_hub import constants; constants.DOWNLOAD_CHUNK_SIZE = 4096"
+    assert f"the download of {SECOND} of acme/tiny" in hub.convert(setup=small_writes)
+    (partial,) = hub.scratch.rglob("*.incomplete")
+    arrived = partial.stat().st_size
+    assert arrived > 0
+    if damaged:
+        partial.write_bytes(bytes(arrived))
     hub.dropping, hub.downloads = None, []
     assert hub.convert() is None
-    assert hub.downloads == [SECOND]
+    assert (hub.downloads, hub.starts[SECOND]) == (([SECOND] * 2, 0) if damaged else ([SECOND], arrived))
+    assert not partial.exists()
     assert_same_tensors(load(hub.scratch / "out")[1], load(hub.folder)[1])
 
 
