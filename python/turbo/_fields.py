@@ -70,7 +70,7 @@ def shown(value: Any) -> str:
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    closest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
+    closest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.6)
     return f"; did you mean {closest[0]!r}?" if closest else ""
 
 
@@ -130,11 +130,15 @@ def one_of(*choices: str) -> Check:
     return check
 
 
-def only(allowed: Any, feature: str) -> Check:
-    """For a field that is there to be refused, since ignoring it would change what the user gets."""
+def only(allowed: Any, feature: str, *, alias: Any = None) -> Check:
+    """For a field that is there to be refused, since ignoring it would change what the user gets.
+
+    `alias` is another way to write `allowed`.
+    """
 
     def check(value: Any) -> Any:
-        if not (value is allowed or (is_number(value) and value == allowed)):
+        comparable = value is None or isinstance(value, numbers.Real | str | dict)
+        if not comparable or value not in (allowed, alias):
             raise ValueError(f"{allowed!r} (turbo does not support {feature})")
         return allowed
 

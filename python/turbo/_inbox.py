@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import resource
 import select
 from collections.abc import Iterator
 
@@ -9,6 +10,18 @@ from turbo import _core
 from turbo._reply import Reply
 from turbo._request import Job
 from turbo._runtime import Runtime
+from turbo.errors import Error
+
+
+def open_outbox() -> _core.Outbox:
+    try:
+        return _core.Outbox()
+    except Error as problem:
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        raise Error(
+            f"{problem}. Each open stream holds one of this process's {limit} file descriptors: close some, raise "
+            "`ulimit -n`, or use infer or astream_infer, whose requests share one."
+        ) from None
 
 
 def wait_for(outbox: _core.Outbox) -> None:
@@ -23,7 +36,7 @@ class Inbox:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._outbox = _core.Outbox()
+        self._outbox = open_outbox()
         self._replies: dict[int, Reply] = {}
 
     def __len__(self) -> int:

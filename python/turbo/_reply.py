@@ -21,6 +21,7 @@ class Response:
     logprobs: list[dict[int, float]] | None = None  # for each token: the best ones, and the chosen one
     index: int = 0  # of the prompt, among those of one call
     cached_tokens: int = 0  # of the prompt, which came from the prefix cache
+    error_code: str | None = None  # "invalid_request", or "internal_error" for one that the engine failed
     error_message: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
@@ -102,6 +103,7 @@ class Reply:
             logprobs=self._logprobs if self._with_logprobs else None,
             index=self._index,
             cached_tokens=self._cached_tokens,
+            error_code=None if self._error is None else "internal_error",
             error_message=self._error,
         )
         self._tokens, self._logprobs, self._text = [], [], []

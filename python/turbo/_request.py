@@ -78,6 +78,7 @@ def _check_prompt(runtime: Runtime, ids: list[int], reply_tokens: int) -> None:
         raise RequestError(
             f"the prompt is too long: it has {len(ids)} tokens, and session_len allows "
             f"{runtime.plan.session_len} for a prompt and its reply together"
+            + (f", since the KV cache holds no more ({runtime.cache_limit})" if runtime.cache_limit else "")
         )
     _check_ids(runtime, "the prompt", ids)
 
@@ -87,6 +88,7 @@ def _check_ids(runtime: Runtime, name: str, ids: Collection[int]) -> None:
         if not 0 <= token < runtime.vocabulary:
             raise RequestError(
                 f"{name} holds the token id {shown(token)}, out of range for a vocabulary of {runtime.vocabulary}"
+                + (": the model's tokenizer is larger than the model" if runtime.tokenizer.spells(token) else "")
             )
 
 

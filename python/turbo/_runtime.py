@@ -56,6 +56,7 @@ class Runtime:
             self.spec = weights.spec
             spec = self.spec.to_core(self.token_limit, config.session_len)
             self.plan = _plan(spec, settings, description)
+            self.cache_limit = _cache_limit(self.plan, config)
             _log_plan(self.plan, config, self.backend_name)
             self._engine = _core.Engine(spec, self.plan, self._device.backend, weights.read)
 
@@ -107,6 +108,14 @@ def _plan(spec: _core.ModelSpec, settings: _core.Settings, device: _core.DeviceD
     if not plan.fits:
         raise OutOfMemoryError(plan.refusal)
     return plan
+
+
+def _cache_limit(plan: _core.Plan, config: EngineConfig) -> str | None:
+    """The given setting, if there is one, that makes the cache no larger than a session."""
+    if plan.cache_bytes > plan.session_len * plan.kv_bytes_per_token:
+        return None
+    given = (name for name in ("cache_tokens", "cache_max_entry_count") if getattr(config, name))
+    return next((f"{name}={getattr(config, name)}" for name in given), None)
 
 
 def _log_plan(plan: _core.Plan, config: EngineConfig, backend: str) -> None:

@@ -13,6 +13,12 @@ from turbo.errors import Error, RequestError
 _COUNT = check.integer(1, INT_MAX)
 
 
+def _quantize_mode(value: Any) -> Any:
+    if isinstance(value, str) and value == "awq":
+        raise ValueError("'int8' or 'int4' (an AWQ checkpoint needs neither; `turbo convert --quantize awq` makes one)")
+    return check.one_of("int8", "int4")(value)
+
+
 @dataclasses.dataclass(kw_only=True, slots=True)
 class EngineConfig(Checked):
     """How an engine runs. A size that is left as None is chosen by the memory plan."""
@@ -30,7 +36,7 @@ class EngineConfig(Checked):
     )
     cache_tokens: int | None = option(None, _COUNT, "the KV cache's size in tokens, instead of a share")
     enable_prefix_caching: bool = option(True, check.flag, "reuse the KV cache of prompts that begin alike")
-    quantize: str | None = option(None, check.one_of("int8", "int4"), "quantise weights while loading: int8 or int4")
+    quantize: str | None = option(None, _quantize_mode, "quantise weights while loading: int8 or int4")
     model_format: str | None = option(
         None,
         check.one_of("hf", "awq", "gptq", "compressed-tensors"),
@@ -44,18 +50,26 @@ class EngineConfig(Checked):
     # LMDeploy's, which change nothing here.
     dtype: str = option("auto", check.one_of("auto", "float16", "bfloat16"))
     cache_block_seq_len: int = option(64, _COUNT)
+    cache_chunk_size: int = option(-1, check.integer(-1))
     communicator: str = option("nccl", check.one_of("nccl", "cuda-ipc", "native"))
     num_tokens_per_iter: int = option(0, check.integer(0))
     max_prefill_iters: int = option(1, check.integer(1))
     language_model_only: bool = option(False, check.flag)
     enable_metrics: bool = option(True, check.flag)
+    trust_remote_code: bool = option(False, check.flag)  # a checkpoint's code is never run
 
     # Refused unless they are left as they are.
     pp: int = option(1, check.only(1, "pipeline parallelism yet"))
     dp: int = option(1, check.only(1, "data parallelism"))
-    quant_policy: int = option(0, check.only(0, "a quantised KV cache yet"))
+    cp: int = option(1, check.only(1, "context parallelism"))
+    ep: int = option(1, check.only(1, "expert parallelism"))
+    nnodes: int = option(1, check.only(1, "one model on several machines"))
+    node_rank: int = option(0, check.only(0, "one model on several machines"))
+    dist_init_addr: str | None = option(None, check.only(None, "one model on several machines"))
+    quant_policy: int | str = option(0, check.only(0, "a quantised KV cache yet", alias="none"))
     speculative: str | None = option(None, check.only(None, "speculative decoding yet"))
     rope_scaling_factor: float = option(0.0, check.only(0.0, "overriding config.json's RoPE scaling"))
+    use_logn_attn: bool = option(False, check.only(False, "log-n attention"))
     hf_overrides: dict[str, Any] | None = option(None, check.only(None, "overriding config.json"))
 
     def __post_init__(self) -> None:
@@ -106,8 +120,16 @@ class GenerationConfig(Checked):
     spaces_between_special_tokens: bool = option(True, check.flag)  # no effect: tokens are never spaced out
     logprobs: int | None = option(None, check.integer(0, _core.MAX_LOGPROBS))
 
+    # Refused unless they are left as they are.
     n: int = option(1, check.only(1, "several replies to one request; repeat the prompt"))
-    response_format: dict[str, Any] | None = option(None, check.only(None, "structured output yet"))
+    response_format: dict[str, Any] | None = option(
+        None, check.only(None, "structured output yet", alias={"type": "text"})
+    )
+    repetition_ngram_size: int = option(0, check.only(0, "stopping at repeated n-grams"))
+    repetition_ngram_threshold: int = option(0, check.only(0, "stopping at repeated n-grams"))
+    logits_processors: list[Any] | None = option(None, check.only(None, "logits processors; see logit_bias"))
+    output_logits: str | None = option(None, check.only(None, "logits in a reply; see Engine.logits"))
+    output_last_hidden_state: str | None = option(None, check.only(None, "hidden states in a reply"))
 
     def __post_init__(self) -> None:
         Checked.__post_init__(self)
@@ -161,5 +183,8 @@ class ChatTemplateConfig(Checked):
         """Returns the JSON, and writes it to `file_path` if that is given."""
         text = json.dumps(dataclasses.asdict(self), ensure_ascii=False, indent=4)
         if file_path is not None:
-            files.typed_path(file_path).write_text(text, encoding="utf-8")
+            try:
+                files.typed_path(file_path).write_text(text, encoding="utf-8")
+            except OSError as cause:
+                raise Error(f"cannot write {file_path}: {cause.strerror}") from None
         return text

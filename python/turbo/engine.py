@@ -14,9 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from turbo import _core
 from turbo._fields import checked_copy, shown
-from turbo._inbox import Inbox, LoopInbox, wait_for
+from turbo._inbox import Inbox, LoopInbox, open_outbox, wait_for
 from turbo._reply import Response
 from turbo._request import Job, generation_job, logits_request
 from turbo._runtime import Runtime
@@ -142,7 +141,7 @@ class Engine:
     def logits(self, token_ids: TokenIds) -> NDArray[np.float32]:
         """The model's logits after each token: [tokens, vocabulary]."""
         self._runtime.check_open()
-        outbox = _core.Outbox()
+        outbox = open_outbox()
         request = self._runtime.submit(logits_request(self._runtime, token_ids), outbox)
         try:
             while True:
@@ -222,7 +221,8 @@ class Engine:
                     try:
                         request = inbox.submit(self._job(row, index))
                     except Error as problem:
-                        yield Response(finish_reason="error", index=index, error_message=str(problem))
+                        code = "invalid_request" if isinstance(problem, RequestError) else "internal_error"
+                        yield Response(finish_reason="error", index=index, error_code=code, error_message=str(problem))
                     else:
                         if queued:
                             queued(index, functools.partial(self._runtime.cancel, request))

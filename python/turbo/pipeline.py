@@ -6,9 +6,9 @@ import itertools
 import logging
 import os
 import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -49,7 +49,6 @@ class Pipeline:
         chat_template_config: ChatTemplateConfig | None = None,
         log_level: str = "WARNING",
         max_log_len: int | None = None,  # prompts are never logged
-        trust_remote_code: bool = False,  # a checkpoint's code is never run
         **fields: Any,
     ) -> None:
         _set_log_level(log_level)
@@ -64,13 +63,15 @@ class Pipeline:
         prompts: Prompt | Sequence[Prompt],
         gen_config: GenerationConfigs = None,
         do_preprocess: bool = True,
+        use_tqdm: bool = False,
         **options: Any,
     ) -> Response | list[Response]:
         """One prompt gives a Response, and a list of them a list. `options` are those of Engine.infer."""
         self._warn_if_sampling(gen_config)
-        single = _is_single(prompts)
-        answers = self._engine.infer(_as_list(prompts), gen_config, do_preprocess=do_preprocess, **options)
-        return answers[0] if single else answers
+        answers = self._engine.infer(
+            _as_list(prompts), gen_config, do_preprocess=do_preprocess, use_tqdm=use_tqdm, **options
+        )
+        return answers[0] if _is_single(prompts) else answers
 
     __call__ = infer
 
@@ -87,8 +88,8 @@ class Pipeline:
         **fields: Any,
     ) -> Generator[Response, None, None]:
         """Yields the pieces of all the replies as they come, told apart by `index`. A session can abort its prompt."""
-        if gen_config is None and isinstance(sessions, GenerationConfig):  # its place in older LMDeploy releases
-            sessions, gen_config = None, sessions
+        if gen_config is None and _configs_in(sessions):  # their place in older LMDeploy releases
+            sessions, gen_config = None, cast(GenerationConfigs, sessions)
         self._warn_if_sampling(gen_config)
         options = PromptOptions(do_preprocess, tools, chat_template_kwargs)
         rows = self._engine._rows(_as_list(prompts), gen_config, fields, options)
@@ -159,10 +160,7 @@ class Pipeline:
         return float(np.mean(np.log(totals) - chosen))
 
     def _warn_if_sampling(self, configs: GenerationConfigs) -> None:
-        given = configs if isinstance(configs, Sequence) else [configs]
-        if not self._warned and any(
-            isinstance(config, GenerationConfig) and config.do_sample is None and config._samples for config in given
-        ):
+        if not self._warned and any(config.do_sample is None and config._samples for config in _configs_in(configs)):
             self._warned = True
             warnings.warn(
                 "sampling, since temperature, top_k, top_p or min_p was given; LMDeploy would have been greedy. "
@@ -192,13 +190,20 @@ def _set_log_level(level: str) -> None:
         logger.addHandler(logging.StreamHandler())
 
 
+def _configs_in(given: Any) -> list[GenerationConfig]:
+    return [item for item in (given if isinstance(given, Sequence) else [given]) if isinstance(item, GenerationConfig)]
+
+
 def _is_single(prompts: Any) -> bool:
-    """In LMDeploy a tuple is one prompt, of text and images."""
-    if isinstance(prompts, np.ndarray):
-        return prompts.ndim == 1 and prompts.dtype.kind in "iu"
-    if not isinstance(prompts, list):
+    if hasattr(prompts, "tolist"):
+        prompts = prompts.tolist()
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return True
-    return bool(prompts) and (isinstance(prompts[0], Mapping) or is_integer(prompts[0]))
+    if not isinstance(prompts, Sequence) or not prompts:
+        return False
+    if isinstance(prompts, tuple) and len(prompts) == 2 and sum(isinstance(part, str) for part in prompts) == 1:
+        return True  # text and images, in either order
+    return isinstance(prompts[0], Mapping) or is_integer(prompts[0])
 
 
 def _as_list(prompts: Any) -> list[Any]:

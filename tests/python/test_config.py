@@ -27,7 +27,9 @@ from turbo import ChatTemplateConfig, EngineConfig, Error, GenerationConfig, Req
         "bad_words": [[None]],
         "bad_token_ids": [[0.5]],
         "ignore_eos": ["no", 2],
-        "n": [2],
+        "n": [2, np.ones(2)],
+        "logits_processors": [[print]],
+        "output_logits": ["all"],
         "response_format": [{"type": "json_object"}],
     }.items(),
     ids=lambda value: value if isinstance(value, str) else "",
@@ -51,8 +53,10 @@ def test_a_bad_generation_field_is_named(name, values):
         ({"devices": [0], "device": "cpu"}, "devices"),
         ({"dtype": "float64"}, "dtype"),
         ({"quantize": "int3"}, "quantize"),
+        ({"quantize": "awq"}, "turbo convert --quantize awq"),
         ({"pp": 2}, "pp.*not support"),
-        ({"pp": 2}, "pp.*not support"),
+        ({"cp": 2}, "cp.*not support"),
+        ({"quant_policy": "int8"}, "quant_policy.*not support"),
         ({"quant_policy": 8}, "quant_policy.*not support"),
         ({"speculative": "ngram"}, "speculative.*not support"),
         ({"rope_scaling_factor": 2.0}, "rope_scaling_factor.*not support"),
@@ -62,6 +66,13 @@ def test_a_bad_generation_field_is_named(name, values):
 def test_a_bad_engine_field_is_named(fields, cause):
     with pytest.raises(Error, match=cause):
         EngineConfig(**fields)
+
+
+def test_lmdeploys_defaults_may_be_spelled_out():
+    engine = {"cp": 1, "ep": 1, "nnodes": 1, "node_rank": 0, "dist_init_addr": None, "cache_chunk_size": -1}
+    assert EngineConfig(**engine, use_logn_attn=False, quant_policy="none") == EngineConfig()
+    request = {"logits_processors": None, "output_logits": None, "repetition_ngram_size": 0}
+    assert GenerationConfig(**request, response_format={"type": "text"}) == GenerationConfig()
 
 
 def test_an_unknown_generation_field_gets_a_suggestion():
@@ -94,3 +105,8 @@ def test_a_chat_template_is_read_from_a_file_or_a_string(tmp_path):
 def test_a_bad_chat_template_is_explained(given, cause):
     with pytest.raises(Error, match=cause):
         ChatTemplateConfig.from_json(given)
+
+
+def test_a_chat_template_that_cannot_be_written_is_an_error(tmp_path):
+    with pytest.raises(Error, match=r"cannot write .*absent.*No such file"):
+        ChatTemplateConfig().to_json(tmp_path / "absent" / "template.json")

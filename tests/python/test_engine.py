@@ -160,3 +160,4 @@ def test_a_request_that_fails_while_running_fails_alone(engine):
     good, bad = engine.infer([[1, 2], [1, 2]], [None, GenerationConfig(bad_token_ids=range(VOCABULARY))], **SHORT)
     assert (good.finish_reason, bad.finish_reason) == ("length", "error")
     assert "banned" in bad.error_message
+    assert bad.error_code == "internal_error"

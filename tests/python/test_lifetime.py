@@ -177,3 +177,19 @@ def test_ctrl_c_ends_a_script_that_waits_behind_a_full_batch(model):
             assert child.communicate(timeout=60)[1].endswith("KeyboardInterrupt\n")
         finally:
             child.kill()
+
+
+def test_running_out_of_descriptors_is_an_error_and_the_engine_goes_on(tiny):
+    script = """
+        import resource, sys, turbo
+        engine = turbo.Engine(sys.argv[1], device="cpu", threads=1)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
+        try:
+            streams = [engine.stream_infer("Hi", max_new_tokens=1) for _ in range(32)]
+        except turbo.Error as error:
+            print(error)
+        print(engine.infer(["Hi"] * 64, max_new_tokens=1, ignore_eos=True)[-1].finish_reason)
+    """
+    error, reason = run(python(script, tiny)).stdout.splitlines()
+    assert "32 file descriptors" in error and "ulimit -n" in error
+    assert reason == "length"

@@ -29,7 +29,18 @@ def test_one_prompt_gives_a_response_and_a_list_gives_a_list(pipe):
     assert pipe([]) == []
 
 
+def test_a_batch_may_be_any_iterable(pipe):
+    texts, ids = ["a", "b"], [[1, 2], [3, 4]]
+    assert pipe(tuple(texts), SHORT) == pipe(iter(texts), SHORT) == pipe(texts, SHORT, True, False)
+    assert pipe(np.array(ids), SHORT) == pipe(ids, SHORT)
+    assert pipe(np.array(ids[0]), SHORT) == pipe(ids, SHORT)[0]
+    assert pipe.get_ppl(tuple(map(tuple, ids))) == pipe.get_ppl(ids)
+    assert {piece.index for piece in pipe.stream_infer(texts, [SHORT, SHORT])} == {0, 1}
+
+
 def test_a_failed_request_is_a_response(pipe):
+    assert [reply.error_code for reply in pipe(["", "Hi"], SHORT)] == ["invalid_request", None]
+    assert pipe(("Hi", object())).finish_reason == "error"
     assert [reply.finish_reason for reply in pipe(["", "Hi", ("Hi", object())], SHORT)] == ["error", "length", "error"]
     assert [piece.finish_reason for piece in pipe.stream_infer("x" * 2000)] == ["error"]
 

@@ -118,5 +118,19 @@ def test_a_model_without_a_tokenizer_takes_token_ids(tmp_path, caplog):
         assert "prompts must be token ids" in caplog.text
         reply = answer(engine, [1, 2], max_new_tokens=2, logit_bias={VOCABULARY - 1: 100})
         assert (reply.token_ids, reply.text) == ([VOCABULARY - 1] * 2, "")
-        with pytest.raises(RequestError, match="has no tokenizer.*takes token ids"):
+        with pytest.raises(RequestError, match=r"has no tokenizer.*takes token ids"):
             engine.stream_infer("Hi")
+
+
+def test_text_beyond_the_models_vocabulary_blames_the_tokenizer(tmp_path):
+    with Engine(write_checkpoint(tmp_path, vocab_size=256).folder, device="cpu") as engine:
+        assert answer(engine, "Hi", do_preprocess=False, max_new_tokens=2).generate_token_len == 2
+        with pytest.raises(RequestError, match=r"token id 258.*of 256: the model's tokenizer is larger"):
+            engine.stream_infer("Hi")
+
+
+@pytest.mark.parametrize(("session_len", "limit"), [(None, r"128 .*cache_tokens=100\)$"), (64, "64 .*together$")])
+def test_too_long_a_prompt_names_the_setting_that_limits_it(tiny, session_len, limit):
+    engine = Engine(tiny, device="cpu", cache_tokens=100, session_len=session_len)
+    with engine, pytest.raises(RequestError, match=f"200 tokens.* {limit}"):
+        engine.stream_infer([1] * 200)

@@ -4,14 +4,16 @@ import argparse
 import contextlib
 import importlib
 import logging
+import re
 import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from turbo.cli.flags import add_engine_arguments, engine_config
 from turbo.config import ChatTemplateConfig, GenerationConfig
 from turbo.engine import Engine
-from turbo.errors import RequestError
+from turbo.errors import Error, RequestError
 from turbo.text.prompt import PromptOptions
 
 logger = logging.getLogger(__name__)
@@ -35,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    template = ChatTemplateConfig.from_json(args.chat_template) if args.chat_template else ChatTemplateConfig()
+    template = _template(args.chat_template)
     _generation_config(args, {})  # a mistyped flag is reported before the model loads
     with Engine._with_template(args.model, engine_config(args), template) as engine:
         config = _generation_config(args, engine._runtime.generation_defaults)
@@ -43,6 +45,17 @@ def run(args: argparse.Namespace) -> None:
             _converse(engine, config)
         else:
             _print_reply(engine, args.prompt, config)
+
+
+def _template(given: str | None) -> ChatTemplateConfig:
+    if not given:
+        return ChatTemplateConfig()
+    if re.fullmatch(r"[\w-]+", given) and not Path(given).exists():
+        raise Error(
+            f"--chat-template {given} is not a file, and turbo has no built-in templates: "
+            "leave the flag out to use the model's own"
+        )
+    return ChatTemplateConfig.from_json(given)
 
 
 def _generation_config(args: argparse.Namespace, recommended: Mapping[str, Any]) -> GenerationConfig:

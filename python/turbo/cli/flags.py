@@ -20,9 +20,8 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LEVEL",
         help="INFO shows the memory plan",
     )
-    # LMDeploy's. There is one engine, and it never runs a checkpoint's code.
+    # LMDeploy's. There is one engine.
     parser.add_argument("--backend", choices=("turbomind", "pytorch"), help=argparse.SUPPRESS)
-    parser.add_argument("--trust-remote-code", action="store_true", help=argparse.SUPPRESS)
 
     group = parser.add_argument_group("engine", "A size that is left out is chosen to fit the device.")
     add_config_arguments(group)
@@ -46,9 +45,15 @@ def card_list(text: str) -> list[int]:
     return [int(card) for card in text.split(",")]
 
 
+def _integer_or_text(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
 def _syntax(annotation: Any) -> dict[str, Any]:
-    """How argparse reads a field of this type. Of a union, the first listed here counts."""
+    """How argparse reads a field of this type."""
     kinds = [typing.get_origin(kind) or kind for kind in typing.get_args(annotation) or (annotation,)]
+    if int in kinds and str in kinds:
+        return {"type": _integer_or_text, "metavar": "TEXT"}
     known: dict[type, dict[str, Any]] = {
         bool: {"action": argparse.BooleanOptionalAction},
         str: {"metavar": "TEXT"},

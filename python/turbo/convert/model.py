@@ -9,13 +9,13 @@ from typing import Any
 from turbo.convert.converted import MANIFEST, ConvertedModel
 from turbo.convert.fields import Fields
 from turbo.convert.huggingface import HuggingFaceModel
-from turbo.convert.quantize import MODES, quantized_spec, quantized_weights
+from turbo.convert.quantize import quantized_spec, quantized_weights
 from turbo.convert.sources import TEMPLATES, Source, find_source
 from turbo.convert.spec import ModelSpec
 from turbo.convert.storage import open_checkpoint
 from turbo.convert.tensors import Weights
 from turbo.convert.workers import Workers
-from turbo.errors import Error, ModelError
+from turbo.errors import ModelError
 
 # The small files that go wherever the model goes.
 _COMPANIONS = (
@@ -89,8 +89,5 @@ def open_model(
     revision: str | None = None,
     download_dir: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """`model` is a hub id, a Hugging Face folder or a converted folder."""
-    if quantize is not None and quantize not in MODES:
-        hint = "; AWQ needs calibration, so run `turbo convert --quantize awq` first" if quantize == "awq" else ""
-        raise Error(f"quantize must be int8 or int4, but is {quantize!r}{hint}")
+    """`model` is a hub id, a Hugging Face folder or a converted folder. `quantize` is one of quantize.MODES."""
     return Model(find_source(model, revision, download_dir), quantize)

@@ -52,6 +52,9 @@ class Tokenizer:
         except Exception as problem:  # tokenizers raises nothing narrower
             raise RequestError(f"the model's tokenizer cannot encode the text: {problem}") from None
 
+    def spells(self, token: int) -> bool:
+        return 0 <= token < self.token_limit and bool(self.spell(token))
+
     def single_tokens(self, word: str) -> set[int]:
         """The tokens that spell the whole word, with or without a space before it."""
         word = well_formed(word)

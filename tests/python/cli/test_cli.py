@@ -171,3 +171,18 @@ def test_bench_counts_the_bytes_that_a_token_reads(turbo, tmp_path, monkeypatch)
 def test_convert_writes_a_model_that_chats_alike(turbo, tiny, reply, tmp_path):
     assert turbo("convert", tiny, tmp_path / "out")[0] == 0
     assert turbo("chat", tmp_path / "out", "--prompt", "Hi", *GREEDY)[1] == reply("Hi") + "\n"
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [("--quant-policy=int8", "quantised KV cache"), ("--chat-template=qwen", "no built-in templates")],
+)
+def test_lmdeploys_values_that_turbo_lacks_are_explained(turbo, tiny, flag, cause):
+    status, _, err = turbo("chat", tiny, "--prompt=Hi", flag)
+    assert status == 1 and cause in err
+
+
+@pytest.mark.parametrize("policy", ["0", "none"])
+def test_lmdeploys_flags_are_accepted_where_they_change_nothing(policy):
+    args = parse("--quant-policy", policy, "--backend", "turbomind", "--trust-remote-code", "--cp", "1")
+    assert engine_config(args) == EngineConfig(trust_remote_code=True)

@@ -7,7 +7,7 @@ import pytest
 from support.checkpoints import ABSENT, edit_json, write_checkpoint
 
 from turbo.convert.model import open_model
-from turbo.errors import Error, ModelError
+from turbo.errors import ModelError
 
 
 @pytest.fixture(scope="module")
@@ -149,8 +149,3 @@ def test_no_value_in_the_config_raises_anything_but_a_model_error(folder):
 def test_a_path_that_is_no_model_is_explained(folder, model, message):
     with pytest.raises(ModelError, match=message):
         open_model(model.format(folder.parent))
-
-
-def test_an_unknown_quantize_setting_is_refused(folder):
-    with pytest.raises(Error, match=r"int8 or int4.*turbo convert --quantize awq"):
-        open_model(folder, quantize="awq")
