@@ -1,8 +1,11 @@
+import bisect
+
 import numpy as np
 import pytest
 from support.checkpoints import Quantization, write_checkpoint
 from support.engine_format import assert_same_tensors, load, meant_weights
 
+from turbo import _core
 from turbo.convert.model import open_model
 from turbo.errors import ModelError
 
@@ -48,3 +51,19 @@ def test_weights_beyond_any_scale_are_refused_by_name(tmp_path):
     write_checkpoint(tmp_path, scale={"model.layers.1.mlp.up_proj.weight": 1e12})
     with pytest.raises(ModelError, match=r"layers\.1\.feed_forward\.up cannot be quantised: .* too large"):
         load(tmp_path, quantize="int8")
+
+
+@pytest.mark.parametrize("kind", [_core.BackendKind.cpu, _core.BackendKind.cuda], ids=["cpu", "cuda"])
+@pytest.mark.parametrize("mode", ["int8", "int4"])
+@pytest.mark.parametrize("config", [{}, {"tie_word_embeddings": True, "intermediate_size": 200}])
+def test_the_plan_suggests_quantising_exactly_where_that_fits(tmp_path, kind, mode, config):
+    """The plan has its own copy of the formats."""
+    folder = write_checkpoint(tmp_path, **config).folder
+    dense, quantised = (open_model(folder, quantize=each).estimated_spec().to_core(256, None) for each in (None, mode))
+
+    def plan(spec, free_bytes):
+        return _core.make_plan(spec, _core.Settings(), _core.DeviceDescription(kind, "", free_bytes))
+
+    least = bisect.bisect(range(2**32), False, key=lambda free_bytes: plan(quantised, free_bytes).fits)
+    assert f"  --quantize {mode}" in plan(dense, least).refusal.splitlines()
+    assert f"  --quantize {mode}" not in plan(dense, least - 1).refusal.splitlines()
