@@ -68,8 +68,6 @@ class Engine:
         return engine
 
     def _start(self, model: str | os.PathLike[str], config: EngineConfig, template: ChatTemplateConfig) -> None:
-        if not isinstance(model, str | os.PathLike):
-            raise Error(f"model must be a hub id or a folder, not {shown(model)}")
         self._runtime = Runtime(model, config, template)
         self._loops: weakref.WeakValueDictionary[asyncio.AbstractEventLoop, LoopInbox] = weakref.WeakValueDictionary()
 

@@ -134,3 +134,9 @@ def test_too_long_a_prompt_names_the_setting_that_limits_it(tiny, session_len, l
     engine = Engine(tiny, device="cpu", cache_tokens=100, session_len=session_len)
     with engine, pytest.raises(RequestError, match=f"200 tokens.* {limit}"):
         engine.stream_infer([1] * 200)
+
+
+@pytest.mark.parametrize("model", [None, 7, b"folder"])
+def test_a_model_that_is_no_name_is_a_model_error(model):
+    with pytest.raises(ModelError, match="must be a hub id or a folder"):
+        Engine(model, device="cpu")
