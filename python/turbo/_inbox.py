@@ -65,7 +65,7 @@ class Inbox:
             reply.add(update)
             if reply.finish_reason:
                 del self._replies[request]
-            elif reply.met_stop_string:
+            elif reply.ended_early:
                 self._runtime.cancel(request)
             if reply.has_news:
                 changed.append(reply)

@@ -1,11 +1,13 @@
 """What a request returns, and how it is made from the runtime's updates."""
 
 import dataclasses
-from collections.abc import Set
-from typing import Any
+from collections.abc import Mapping, Sequence, Set
+from typing import Any, NamedTuple
 
 from turbo import _core
+from turbo.text.calls import merged
 from turbo.text.detokenizer import Detokenizer
+from turbo.text.reply_parser import ReplyParser
 from turbo.text.stop_strings import StopStrings
 
 
@@ -16,7 +18,7 @@ class Response:
     text: str = ""
     generate_token_len: int = 0
     input_token_len: int = 0
-    finish_reason: str | None = None  # on the last piece: "stop", "length", "abort" or "error"
+    finish_reason: str | None = None  # on the last piece: "stop", "length", "tool_calls", "abort" or "error"
     token_ids: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[dict[int, float]] | None = None  # for each token: the best ones, and the chosen one
     index: int = 0  # of the prompt, among those of one call
@@ -24,7 +26,30 @@ class Response:
     error_code: str | None = None  # "invalid_request", or "internal_error" for one that the engine failed
     error_message: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    tool_calls: list[dict[str, Any]] | None = None  # OpenAI's; only a call's first delta has its id and name
+    stop_word: str | None = None  # the one of the request's stop_words that ended it
+    reasoning_token_len: int = 0  # among generate_token_len
+
+
+def joined(pieces: Sequence[Response]) -> Response:
+    """One reply's pieces as one."""
+    last = pieces[-1]
+    return dataclasses.replace(
+        last,
+        text="".join(piece.text for piece in pieces),
+        token_ids=[token for piece in pieces for token in piece.token_ids],
+        logprobs=None if last.logprobs is None else [row for piece in pieces for row in piece.logprobs or ()],
+        reasoning_content="".join(piece.reasoning_content or "" for piece in pieces) or None,
+        tool_calls=merged(delta for piece in pieces for delta in piece.tool_calls or ()) or None,
+    )
+
+
+class Stops(NamedTuple):
+    ids: Set[int]
+    strings: Sequence[str]
+    words: Mapping[int | str, str]  # the request's own stop words, by their id or string
+    include: bool
+    min_new_tokens: int
 
 
 class Reply:
@@ -33,28 +58,31 @@ class Reply:
     def __init__(
         self,
         detokenizer: Detokenizer,
-        stop_strings: StopStrings | None,
+        stops: Stops,
+        parser: ReplyParser | None,
         *,
-        stop_ids: Set[int],
-        include_stop: bool,
-        min_new_tokens: int,
         with_logprobs: bool,
         input_token_len: int,
         index: int,
     ) -> None:
         self._detokenizer = detokenizer
-        self._stop_strings = stop_strings
-        self._stop_ids = stop_ids
-        self._include_stop = include_stop
-        self._min_new_tokens = min_new_tokens
+        self._stops = stops
+        self._stop_strings = StopStrings(stops.strings, include=stops.include) if stops.strings else None
+        self._parser = parser
         self._with_logprobs = with_logprobs
         self._input_token_len = input_token_len
         self._index = index
 
         self._generated = 0
+        self._reasoning_tokens = 0
         self._cached_tokens = 0
+        self._stop_word: str | None = None
         self._error: str | None = None
         self.finish_reason: str | None = None
+        self.queued_seconds: float | None = None  # from its submission to its first step
+        # By a stop string, or its one tool call. The runtime does not know, so the request must be cancelled.
+        # The reply finishes once its pages are free.
+        self.ended_early = False
 
         # Since the last take().
         self._tokens: list[int] = []
@@ -62,40 +90,31 @@ class Reply:
         self._text: list[str] = []
 
     @property
-    def met_stop_string(self) -> bool:
-        """The runtime does not know, so the request must be cancelled. The reply finishes once its pages are free."""
-        return self._stop_strings is not None and self._stop_strings.found
-
-    @property
     def has_news(self) -> bool:
         return bool(self._tokens or self.finish_reason)
 
     def add(self, update: _core.Update) -> None:
         reason = update.finish_reason
-        if not self.met_stop_string:
+        if not self.ended_early:
             self._cached_tokens = max(self._cached_tokens, update.cached_tokens)
-            tokens = update.tokens
-            if reason == "stop" and tokens and tokens[-1] in self._stop_ids:
+            tokens, stop = update.tokens, None
+            if reason == "stop" and tokens and tokens[-1] in self._stops.ids:
                 stop = tokens.pop()
-                if self._include_stop:
+            count = self._read(tokens)
+            if stop is not None and not self.ended_early:
+                self._stop_word = self._stops.words.get(stop)
+                if self._stops.include:
                     self._detokenizer.reveal(stop)
-                    tokens.append(stop)
-            if self._stop_strings:
-                del tokens[self._search(self._stop_strings, tokens) :]
-            self._tokens += tokens
-            self._generated += len(tokens)
+                    count += self._read([stop])
             if self._with_logprobs:
-                self._logprobs += update.logprobs[: len(tokens)]
+                self._logprobs += update.logprobs[:count]
         if reason:
             self._finish(reason, update.error)
 
     def take(self) -> Response:
-        if not self._stop_strings:
-            self._text.append(self._detokenizer.push(self._tokens))
-            if self.finish_reason:
-                self._text.append(self._detokenizer.flush())
+        reasoning, text, calls = self._parser.take() if self._parser else ("", "".join(self._text), [])
         response = Response(
-            text="".join(self._text),
+            text=text,
             generate_token_len=self._generated,
             input_token_len=self._input_token_len,
             finish_reason=self.finish_reason,
@@ -105,23 +124,55 @@ class Reply:
             cached_tokens=self._cached_tokens,
             error_code=None if self._error is None else "internal_error",
             error_message=self._error,
+            reasoning_content=reasoning or None,
+            tool_calls=calls or None,
+            stop_word=self._stop_word if self.finish_reason else None,
+            reasoning_token_len=self._reasoning_tokens,
         )
         self._tokens, self._logprobs, self._text = [], [], []
         return response
 
-    def _search(self, stops: StopStrings, tokens: list[int]) -> int:
-        """Decodes a token at a time, so that the reply ends at the same one however they came. Returns how many."""
-        for count, token in enumerate(tokens, 1):
-            armed = self._generated + count > self._min_new_tokens
-            self._text.append(stops.push(self._detokenizer.push((token,)), armed=armed))
-            if stops.found:
-                return count
-        return len(tokens)
+    def _read(self, tokens: list[int]) -> int:
+        """Returns how many of them belong to the reply."""
+        before = self._generated
+        if self._stop_strings or self._parser:
+            for token in tokens:
+                self._read_one(token)
+                if self.ended_early:
+                    break
+        else:
+            self._generated += len(tokens)
+            self._text.append(self._detokenizer.push(tokens))
+        self._tokens += tokens[: self._generated - before]
+        return self._generated - before
+
+    def _read_one(self, token: int) -> None:
+        """A token at a time, so that the reply and its reasoning end at the same ones however they came."""
+        self._generated += 1
+        text = self._detokenizer.push((token,))
+        if strings := self._stop_strings:
+            text = strings.push(text, armed=self._generated > self._stops.min_new_tokens)
+            if strings.found:
+                self.ended_early, self._stop_word = True, self._stops.words.get(strings.found)
+        self._write(text)
+
+    def _write(self, text: str) -> None:
+        if not (parser := self._parser):
+            self._text.append(text)
+            return
+        was_reasoning = parser.in_reasoning
+        parser.push(text)
+        if was_reasoning or parser.in_reasoning:
+            self._reasoning_tokens = self._generated
+        self.ended_early |= parser.done
 
     def _finish(self, reason: str, error: str) -> None:
-        if self.met_stop_string:
-            self.finish_reason = "stop"
-            return
+        if self.ended_early:
+            reason = "stop"
+        else:
+            self._write((self._stop_strings.flush() if self._stop_strings else "") + self._detokenizer.flush())
+        if self._parser:
+            self._parser.finish()
+            if reason == "stop" and self._parser.made_calls:
+                reason = "tool_calls"
         self.finish_reason, self._error = reason, error if reason == "error" else None
-        if self._stop_strings:
-            self._text += (self._stop_strings.flush(), self._detokenizer.flush())

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from turbo import _core
 from turbo._fields import shown
-from turbo._reply import Reply
+from turbo._reply import Reply, Stops
 from turbo._runtime import Runtime
 from turbo.config import GenerationConfig
-from turbo.errors import RequestError
+from turbo.errors import PromptTooLongError, RequestError
 from turbo.text.detokenizer import Detokenizer
 from turbo.text.prompt import Prompt, PromptOptions, TokenIds, token_ids
-from turbo.text.stop_strings import StopStrings
+from turbo.text.reply_parser import ReplyParser, Shape
 from turbo.text.tokenizer import well_formed
 
 # LMDeploy's, for a request that samples and leaves them out.
@@ -26,38 +26,42 @@ _SMALLEST = 1e-9  # of temperature and top_p: as good as greedy, and well within
 class Job(NamedTuple):
     request: _core.Request
     reply: Reply
+    input_token_len: int
 
 
 def generation_job(
     runtime: Runtime, prompt: Prompt, config: GenerationConfig, options: PromptOptions, index: int = 0
 ) -> Job:
     """`config` has been checked by itself."""
-    ids, continues = runtime.prompts.encode(prompt, options)
+    limit = runtime.plan.session_len
+    try:
+        ids, continues, shape = runtime.prompts.encode(
+            prompt, options, formatted=bool(config.response_format), limit=limit
+        )
+    except PromptTooLongError as problem:
+        raise _too_long(runtime, str(problem), problem.tokens) from None
     _check_prompt(runtime, ids, reply_tokens=1)
-    room = runtime.plan.session_len - len(ids)
-    stop_ids, stop_strings = _stops(runtime, config)
-    min_new_tokens = min(config.min_new_tokens or 0, room)
+    room = limit - len(ids)
+    stops = _stops(runtime, config, shape, room)
 
     request = _core.Request()
     request.prompt = ids
     request.max_new_tokens = min(config.max_new_tokens or room, room)
-    request.min_new_tokens = min_new_tokens
-    request.stop_ids = sorted(stop_ids)
+    request.min_new_tokens = stops.min_new_tokens
+    request.stop_ids = sorted(stops.ids)
     request.logit_bias = _biases(runtime, config)
     request.logprobs = config.logprobs
     _set_sampling(request, config, runtime.token_limit)
 
+    detokenizer = Detokenizer(runtime.tokenizer, skip_special=config.skip_special_tokens, starts_text=not continues)
+    parser = ReplyParser(shape) if shape.needs_parser else None
+    for mark in shape.marks if parser else ():
+        if mark in runtime.tokenizer.special_ids:
+            detokenizer.reveal(runtime.tokenizer.special_ids[mark])
     reply = Reply(
-        Detokenizer(runtime.tokenizer, skip_special=config.skip_special_tokens, starts_text=not continues),
-        StopStrings(stop_strings, include=config.include_stop_str_in_output) if stop_strings else None,
-        stop_ids=stop_ids,
-        include_stop=config.include_stop_str_in_output,
-        min_new_tokens=min_new_tokens,
-        with_logprobs=config.logprobs is not None,
-        input_token_len=len(ids),
-        index=index,
+        detokenizer, stops, parser, with_logprobs=config.logprobs is not None, input_token_len=len(ids), index=index
     )
-    return Job(request, reply)
+    return Job(request, reply, len(ids))
 
 
 def logits_request(runtime: Runtime, prompt: TokenIds) -> _core.Request:
@@ -75,12 +79,16 @@ def _check_prompt(runtime: Runtime, ids: list[int], reply_tokens: int) -> None:
     if not ids:
         raise RequestError("the prompt is empty")
     if len(ids) + reply_tokens > runtime.plan.session_len:
-        raise RequestError(
-            f"the prompt is too long: it has {len(ids)} tokens, and session_len allows "
-            f"{runtime.plan.session_len} for a prompt and its reply together"
-            + (f", since the KV cache holds no more ({runtime.cache_limit})" if runtime.cache_limit else "")
-        )
+        raise _too_long(runtime, f"it has {len(ids)} tokens", len(ids))
     _check_ids(runtime, "the prompt", ids)
+
+
+def _too_long(runtime: Runtime, length: str, tokens: int) -> PromptTooLongError:
+    limit = runtime.plan.session_len
+    message = f"the prompt is too long: {length}, and session_len allows {limit} for a prompt and its reply together"
+    if runtime.cache_limit:
+        message += f", since the KV cache holds no more ({runtime.cache_limit})"
+    return PromptTooLongError(message, tokens, limit)
 
 
 def _check_ids(runtime: Runtime, name: str, ids: Collection[int]) -> None:
@@ -92,18 +100,27 @@ def _check_ids(runtime: Runtime, name: str, ids: Collection[int]) -> None:
             )
 
 
-def _stops(runtime: Runtime, config: GenerationConfig) -> tuple[set[int], list[str]]:
+def _stops(runtime: Runtime, config: GenerationConfig, shape: Shape, room: int) -> Stops:
     ids = set(config.stop_token_ids or ())
     _check_ids(runtime, "stop_token_ids", ids)
-    words = list(config.stop_words or ())
-    if not config.ignore_eos:
-        ids |= runtime.end_token_ids
-        words += runtime.prompts.stop_words
 
     # A special token may be left out of the text, so it is matched by its id.
     special = runtime.tokenizer.special_ids
-    ids |= {special[word] for word in words if word in special}
-    return {token for token in ids if token < runtime.token_limit}, [well_formed(w) for w in words if w not in special]
+    own = {special.get(word, well_formed(word)): word for word in config.stop_words or ()}
+    keys = list(own)
+    if not config.ignore_eos:
+        ids |= runtime.end_token_ids
+        keys += [special.get(word, well_formed(word)) for word in runtime.prompts.stop_words]
+        if shape.tools and shape.tools.style.bare and shape.tools.style.closer in special:
+            ids.add(special[shape.tools.style.closer])
+    ids |= {key for key in keys if isinstance(key, int)}
+    return Stops(
+        ids={token for token in ids if token < runtime.token_limit},
+        strings=[key for key in keys if isinstance(key, str)],
+        words=own,
+        include=config.include_stop_str_in_output,
+        min_new_tokens=min(config.min_new_tokens or 0, room),
+    )
 
 
 def _biases(runtime: Runtime, config: GenerationConfig) -> dict[int, float]:

@@ -42,7 +42,13 @@ class Runtime:
         if config.model_format not in (None, model.format):
             raise ModelError(f"model_format is {config.model_format!r}, but {name} is in the {model.format!r} format")
         self.tokenizer = Tokenizer(model.folder)
-        self.prompts = PromptEncoder(model.folder, self.tokenizer, template)
+        self.prompts = PromptEncoder(
+            model.folder,
+            self.tokenizer,
+            template,
+            tool_call_parser=config.tool_call_parser,
+            reasoning_parser=config.reasoning_parser,
+        )
         self.end_token_ids = {token for token in (*model.end_token_ids, self.tokenizer.eos_id) if token is not None}
         self.generation_defaults = model.generation_defaults
 

@@ -2,7 +2,10 @@
 
 import dataclasses
 import json
+import logging
 import os
+import re
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from turbo import _core, files
@@ -10,13 +13,43 @@ from turbo import _fields as check
 from turbo._fields import INT_MAX, Checked, option
 from turbo.errors import Error, RequestError
 
+logger = logging.getLogger(__name__)
+
 _COUNT = check.integer(1, INT_MAX)
+
+# LMDeploy's names, and the style that each stands for.
+TOOL_CALL_PARSERS = {
+    **dict.fromkeys(("qwen", "qwen3", "qwen2d5"), "qwen"),
+    **dict.fromkeys(("qwen3coder", "interns2-preview"), "qwen3coder"),
+    **dict.fromkeys(("internlm", "intern-s1"), "internlm"),
+    "llama3": "llama3",
+}
+# All of them read <think> and </think>.
+_REASONING_PARSERS = (
+    *("default", "qwen-qwq", "intern-s1"),
+    *("deepseek-r1", "deepseek-v3", "deepseek-v32", "deepseek-v3.2", "deepseek-v4"),
+)
 
 
 def _quantize_mode(value: Any) -> Any:
     if isinstance(value, str) and value == "awq":
         raise ValueError("'int8' or 'int4' (an AWQ checkpoint needs neither; `turbo convert --quantize awq` makes one)")
     return check.one_of("int8", "int4")(value)
+
+
+def _response_format(value: Any) -> dict[str, Any] | None:
+    """Only its outline: the schema is checked when it is compiled."""
+    kind = value.get("type") if isinstance(value, Mapping) else None
+    if kind == "structural_tag":
+        raise ValueError("of another type (turbo does not support structural_tag)")
+    if kind not in ("text", "json_object", "json_schema", "regex_schema"):
+        raise ValueError("a dict whose type is 'text', 'json_object', 'json_schema' or 'regex_schema'")
+    inner = value.get(kind)
+    if kind == "json_schema" and not (isinstance(inner, Mapping) and isinstance(inner.get("schema"), Mapping)):
+        raise ValueError("like {'type': 'json_schema', 'json_schema': {'name': '...', 'schema': {...}}}")
+    if kind == "regex_schema" and not isinstance(inner, str):
+        raise ValueError("like {'type': 'regex_schema', 'regex_schema': '[0-9]+'}")
+    return None if kind == "text" else dict(value)
 
 
 @dataclasses.dataclass(kw_only=True, slots=True)
@@ -46,6 +79,19 @@ class EngineConfig(Checked):
     download_dir: str | None = option(None, check.path, "where to keep hub models")
     async_: int = option(1, check.flag, "0 stops the host from preparing a step while the card runs the one before")
     cuda_graphs: bool = option(True, check.flag, "replay decode steps as CUDA graphs")
+    step_timeout: float | None = option(
+        None, check.number(0, 1e6, "(]"), "seconds after which a step that has not ended counts as a device fault"
+    )
+    tool_call_parser: str | None = option(
+        None,
+        check.one_of("auto", "none", *TOOL_CALL_PARSERS),
+        "how the model writes tool calls: auto (as its chat template does), none, qwen, qwen3coder, internlm or llama3",
+    )
+    reasoning_parser: str | None = option(
+        None,
+        check.one_of("auto", "none", *_REASONING_PARSERS),
+        "take reasoning out of the text: auto (if the chat template has it), none or default",
+    )
 
     # LMDeploy's, which change nothing here.
     dtype: str = option("auto", check.one_of("auto", "float16", "bfloat16"))
@@ -119,12 +165,10 @@ class GenerationConfig(Checked):
     skip_special_tokens: bool = option(True, check.flag)
     spaces_between_special_tokens: bool = option(True, check.flag)  # no effect: tokens are never spaced out
     logprobs: int | None = option(None, check.integer(0, _core.MAX_LOGPROBS))
+    response_format: dict[str, Any] | None = option(None, _response_format)
 
     # Refused unless they are left as they are.
     n: int = option(1, check.only(1, "several replies to one request; repeat the prompt"))
-    response_format: dict[str, Any] | None = option(
-        None, check.only(None, "structured output yet", alias={"type": "text"})
-    )
     repetition_ngram_size: int = option(0, check.only(0, "stopping at repeated n-grams"))
     repetition_ngram_threshold: int = option(0, check.only(0, "stopping at repeated n-grams"))
     logits_processors: list[Any] | None = option(None, check.only(None, "logits processors; see logit_bias"))
@@ -188,3 +232,19 @@ class ChatTemplateConfig(Checked):
             except OSError as cause:
                 raise Error(f"cannot write {file_path}: {cause.strerror}") from None
         return text
+
+
+def read_chat_template(text: str | None) -> ChatTemplateConfig:
+    """Reads --chat-template: a JSON file, the JSON itself, or one of LMDeploy's names, for the model's own template."""
+    if not text:
+        return ChatTemplateConfig()
+    # A name has no folder and no suffix. A dot in one is part of a version, as in deepseek-v3.2.
+    if re.fullmatch(r"[\w-]+(\.\d[\w-]*)*", text) and not os.path.isfile(text):  # noqa: PTH113 (Path's can raise)
+        logger.warning("--chat-template %s is not a file, so the model's own template is used", text)
+        return ChatTemplateConfig(model_name=text)
+    return ChatTemplateConfig.from_json(text)
+
+
+def keeping_reasoning(config: EngineConfig) -> EngineConfig:
+    """LMDeploy's default, which leaves reasoning in the text unless a parser is named."""
+    return dataclasses.replace(config, reasoning_parser=config.reasoning_parser or "none")

@@ -23,6 +23,7 @@ from turbo.config import ChatTemplateConfig, EngineConfig, GenerationConfig
 from turbo.errors import Error, RequestError
 from turbo.text.chat_template import Tools
 from turbo.text.prompt import Prompt, PromptOptions, TokenIds
+from turbo.text.tools import ToolChoice
 
 _E = TypeVar("_E", bound="Engine")
 GenerationConfigs = GenerationConfig | Sequence[GenerationConfig | None] | None
@@ -79,6 +80,9 @@ class Engine:
         do_preprocess: bool = True,
         tools: Tools = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool = True,
+        reasoning_effort: str | None = None,
         **fields: Any,
     ) -> Generator[Response, None, None]:
         """Queues a request, and yields its reply in pieces. Closing or dropping the generator cancels the request.
@@ -88,7 +92,10 @@ class Engine:
         ends the stream with `finish_reason="error"`.
         """
         self._runtime.check_open()
-        job = self._job(_Row(prompt, gen_config, fields, PromptOptions(do_preprocess, tools, chat_template_kwargs)))
+        options = PromptOptions(
+            do_preprocess, tools, chat_template_kwargs, tool_choice, parallel_tool_calls, reasoning_effort
+        )
+        job = self._job(_Row(prompt, gen_config, fields, options))
         pieces = self._stream(job)
         next(pieces)
         return cast(Generator[Response, None, None], pieces)
@@ -101,11 +108,17 @@ class Engine:
         do_preprocess: bool = True,
         tools: Tools = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool = True,
+        reasoning_effort: str | None = None,
         **fields: Any,
     ) -> AsyncGenerator[Response, None]:
         """`stream_infer` for asyncio. It queues the request, or raises RequestError, when it is first awaited."""
         self._runtime.check_open()
-        row = _Row(prompt, gen_config, fields, PromptOptions(do_preprocess, tools, chat_template_kwargs))
+        options = PromptOptions(
+            do_preprocess, tools, chat_template_kwargs, tool_choice, parallel_tool_calls, reasoning_effort
+        )
+        row = _Row(prompt, gen_config, fields, options)
         job = await asyncio.to_thread(self._job, row)
         loop = asyncio.get_running_loop()
         inbox = self._loops.get(loop) or self._loops.setdefault(loop, LoopInbox(self._runtime, loop))
@@ -124,6 +137,9 @@ class Engine:
         do_preprocess: bool = True,
         tools: Tools = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool = True,
+        reasoning_effort: str | None = None,
         use_tqdm: bool = False,
         **fields: Any,
     ) -> list[Response]:
@@ -131,7 +147,10 @@ class Engine:
 
         A bad row comes back with `finish_reason="error"`, and loses no other.
         """
-        rows = self._rows(prompts, gen_config, fields, PromptOptions(do_preprocess, tools, chat_template_kwargs))
+        options = PromptOptions(
+            do_preprocess, tools, chat_template_kwargs, tool_choice, parallel_tool_calls, reasoning_effort
+        )
+        rows = self._rows(prompts, gen_config, fields, options)
         with closing(self._run(rows, whole=True)) as replies:
             answers = list(tqdm(replies, total=len(rows), unit="reply") if use_tqdm else replies)
         return sorted(answers, key=lambda answer: answer.index)

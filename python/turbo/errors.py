@@ -13,6 +13,15 @@ class RequestError(Error):
     """A request is invalid. The engine goes on serving."""
 
 
+class PromptTooLongError(RequestError):
+    """A prompt leaves no room for a reply in the session's `limit`. For a huge one, `tokens` is an estimate."""
+
+    def __init__(self, message: str, tokens: int = 0, limit: int = 0) -> None:
+        super().__init__(message)
+        self.tokens = tokens
+        self.limit = limit
+
+
 class OutOfMemoryError(Error):
     """The model and the settings need more memory than the device has."""
 

@@ -13,12 +13,13 @@ from typing import Any, cast
 import numpy as np
 
 from turbo._fields import checked_copy, is_integer
-from turbo._reply import Response
-from turbo.config import ChatTemplateConfig, EngineConfig, GenerationConfig
+from turbo._reply import Response, joined
+from turbo.config import ChatTemplateConfig, EngineConfig, GenerationConfig, keeping_reasoning
 from turbo.engine import Engine, GenerationConfigs
 from turbo.errors import Error, RequestError
 from turbo.text.chat_template import Tools
 from turbo.text.prompt import Prompt, PromptOptions, TokenIds, token_ids
+from turbo.text.tools import ToolChoice
 
 Turn = str | Sequence[Mapping[str, Any]]
 
@@ -54,7 +55,7 @@ class Pipeline:
         _set_log_level(log_level)
         self.backend_config = checked_copy(EngineConfig, backend_config, fields)
         template = checked_copy(ChatTemplateConfig, chat_template_config, {})
-        self._engine = Engine._with_template(model_path, self.backend_config, template)
+        self._engine = Engine._with_template(model_path, keeping_reasoning(self.backend_config), template)
         self._session_ids = itertools.count()
         self._warned = False
 
@@ -85,13 +86,18 @@ class Pipeline:
         stream_response: bool = True,
         tools: Tools = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool = True,
+        reasoning_effort: str | None = None,
         **fields: Any,
     ) -> Generator[Response, None, None]:
         """Yields the pieces of all the replies as they come, told apart by `index`. A session can abort its prompt."""
         if gen_config is None and _configs_in(sessions):  # their place in older LMDeploy releases
             sessions, gen_config = None, cast(GenerationConfigs, sessions)
         self._warn_if_sampling(gen_config)
-        options = PromptOptions(do_preprocess, tools, chat_template_kwargs)
+        options = PromptOptions(
+            do_preprocess, tools, chat_template_kwargs, tool_choice, parallel_tool_calls, reasoning_effort
+        )
         rows = self._engine._rows(_as_list(prompts), gen_config, fields, options)
         if sessions is None:
             return self._engine._run(rows, whole=not stream_response)
@@ -233,17 +239,7 @@ def _recording(session: Session, prompt: Turn, pieces: Generator[Response, None,
         for piece in pieces:
             seen.append(piece)
             if piece.finish_reason:
-                session.response = _joined(seen)
+                session.response = joined(seen)
                 if piece.finish_reason != "error":
                     session.history.append((prompt, session.response.text))
             yield piece
-
-
-def _joined(pieces: list[Response]) -> Response:
-    last = pieces[-1]
-    return dataclasses.replace(
-        last,
-        text="".join(piece.text for piece in pieces),
-        token_ids=[token for piece in pieces for token in piece.token_ids],
-        logprobs=None if last.logprobs is None else [row for piece in pieces for row in piece.logprobs or ()],
-    )

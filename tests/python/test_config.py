@@ -30,7 +30,12 @@ from turbo import ChatTemplateConfig, EngineConfig, Error, GenerationConfig, Req
         "n": [2, np.ones(2)],
         "logits_processors": [[print]],
         "output_logits": ["all"],
-        "response_format": [{"type": "json_object"}],
+        "response_format": [
+            "json",
+            {"type": "yaml"},
+            {"type": "json_schema"},
+            {"type": "regex_schema", "regex_schema": 1},
+        ],
     }.items(),
     ids=lambda value: value if isinstance(value, str) else "",
 )

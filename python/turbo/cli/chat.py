@@ -4,16 +4,14 @@ import argparse
 import contextlib
 import importlib
 import logging
-import re
 import sys
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from turbo.cli.flags import add_engine_arguments, engine_config
-from turbo.config import ChatTemplateConfig, GenerationConfig
+from turbo.config import GenerationConfig, keeping_reasoning, read_chat_template
 from turbo.engine import Engine
-from turbo.errors import Error, RequestError
+from turbo.errors import RequestError
 from turbo.text.prompt import PromptOptions
 
 logger = logging.getLogger(__name__)
@@ -37,25 +35,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    template = _template(args.chat_template)
+    template = read_chat_template(args.chat_template)
     _generation_config(args, {})  # a mistyped flag is reported before the model loads
-    with Engine._with_template(args.model, engine_config(args), template) as engine:
+    with Engine._with_template(args.model, keeping_reasoning(engine_config(args)), template) as engine:
         config = _generation_config(args, engine._runtime.generation_defaults)
         if args.prompt is None:
             _converse(engine, config)
         else:
             _print_reply(engine, args.prompt, config)
-
-
-def _template(given: str | None) -> ChatTemplateConfig:
-    if not given:
-        return ChatTemplateConfig()
-    if re.fullmatch(r"[\w-]+", given) and not Path(given).exists():
-        raise Error(
-            f"--chat-template {given} is not a file, and turbo has no built-in templates: "
-            "leave the flag out to use the model's own"
-        )
-    return ChatTemplateConfig.from_json(given)
 
 
 def _generation_config(args: argparse.Namespace, recommended: Mapping[str, Any]) -> GenerationConfig:
@@ -133,6 +120,7 @@ def _print_reply(engine: Engine, prompt: str | Messages, config: GenerationConfi
     text = ""
     with contextlib.closing(engine.stream_infer(prompt, config)) as pieces:
         for piece in pieces:
+            print(piece.reasoning_content or "", end="", file=sys.stderr, flush=True)
             print(piece.text, end="", flush=True)
             text += piece.text
     print(flush=True)

@@ -12,6 +12,7 @@ from turbo.config import ChatTemplateConfig
 from turbo.errors import RequestError
 from turbo.text.jinja import compile_template
 from turbo.text.messages import Message, as_user_text
+from turbo.text.reasoning import with_effort
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +21,7 @@ Tools = Sequence[Mapping[str, Any]] | None
 
 class ChatTemplate(Protocol):
     writes_bos: bool  # its text holds a BOS if the model wants one
+    has_roles: bool  # or else its text is plain text, which the reply continues
 
     def render(self, messages: list[Message], tools: Tools, variables: Mapping[str, Any]) -> str:
         """The prompt ends where the assistant's text begins. A final assistant message is left open."""
@@ -39,6 +41,7 @@ def choose_template(
 
 class _Jinja:
     writes_bos = True
+    has_roles = True
 
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         self._source = source
@@ -51,6 +54,7 @@ class _Jinja:
             logger.warning("the model's chat template has no place for tools, so the model will not see them")
         lost = {i for i, message in enumerate(messages) if self._loses(message["role"], first=i == 0)}
         messages = as_user_text(messages, lost)
+        variables = with_effort(variables, self._takes_effort)
 
         last = messages[-1]
         if last["role"] != "assistant" or "tool_calls" in last or "add_generation_prompt" in variables:
@@ -94,7 +98,12 @@ class _Jinja:
     def _keeps_tool(self) -> bool:
         return "<2>" in self._try("user", "assistant", "tool")
 
-    def _try(self, *roles: str) -> str:
+    def _takes_effort(self, word: str) -> bool:
+        return "reasoning_effort" in self._source and bool(
+            self._try("user", reasoning_effort=word, enable_thinking=True)
+        )
+
+    def _try(self, *roles: str, **variables: Any) -> str:
         """Renders a message for each role, whose text is its place in angle brackets. A refusal gives no text."""
         messages: list[Message] = [{"role": role, "content": f"<{i}>"} for i, role in enumerate(roles)]
         if roles[-1] == "tool":
@@ -102,7 +111,7 @@ class _Jinja:
             call = {"id": call_id, "type": "function", "function": {"name": "f", "arguments": {}}}
             messages[-2]["tool_calls"], messages[-1]["tool_call_id"], messages[-1]["name"] = [call], call_id, "f"
         try:
-            return self._run(messages, add_generation_prompt=True)
+            return self._run(messages, add_generation_prompt=True, **variables)
         except RequestError:
             return ""
 
@@ -111,6 +120,7 @@ class _Marks:
     writes_bos = False
 
     def __init__(self, config: ChatTemplateConfig) -> None:
+        self.has_roles = config != ChatTemplateConfig()
         self._around = {
             "system": (config.system or "", config.eosys or ""),
             "user": (config.user or "", config.eoh or ""),
@@ -131,6 +141,7 @@ class _NoTemplate:
     """A base model continues plain text, and knows no roles."""
 
     writes_bos = False
+    has_roles = False
 
     def render(self, messages: list[Message], tools: Tools, variables: Mapping[str, Any]) -> str:
         if tools or len(messages) > 1:

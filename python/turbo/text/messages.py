@@ -1,5 +1,7 @@
 """OpenAI-style messages, checked and brought to the one form that every chat template takes."""
 
+import contextlib
+import itertools
 import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -15,30 +17,25 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 
 def normalize(messages: Sequence[Any]) -> list[Message]:
     """Returns copies, with the leading system messages merged into one."""
-    result: list[Message] = []
-    for i, given in enumerate(messages):
-        message = _message(given, f"messages[{i}]")
-        if len(result) == 1 and result[0]["role"] == message["role"] == "system":
-            _append(result[0], message)
-        else:
-            result.append(message)
-    return result
+    result = [_message(given, f"messages[{i}]") for i, given in enumerate(messages)]
+    leading = list(itertools.takewhile(lambda message: message["role"] == "system", result))
+    return [_merged(leading), *result[len(leading) :]] if leading else result
 
 
 def as_user_text(messages: Sequence[Message], places: Collection[int]) -> list[Message]:
     """Makes user text of the messages at `places`. It joins a user turn beside it, as roles may have to alternate."""
-    result: list[Message] = []
+    turns: list[list[Message]] = []
     for i, given in enumerate(messages):
-        message = {"role": "user", "content": given["content"]} if i in places else dict(given)
-        if result and result[-1]["role"] == message["role"] == "user" and (i in places or i - 1 in places):
-            _append(result[-1], message)
+        message = {"role": "user", "content": given["content"]} if i in places else given
+        if turns and turns[-1][0]["role"] == message["role"] == "user" and (i in places or i - 1 in places):
+            turns[-1].append(message)
         else:
-            result.append(message)
-    return result
+            turns.append([message])
+    return [_merged(turn) for turn in turns]
 
 
-def _append(message: Message, more: Message) -> None:
-    message["content"] = "\n\n".join(filter(None, (message["content"], more["content"])))
+def _merged(messages: Sequence[Message]) -> Message:
+    return {**messages[0], "content": "\n\n".join(message["content"] for message in messages if message["content"])}
 
 
 def _message(given: Any, where: str) -> Message:
@@ -52,6 +49,8 @@ def _message(given: Any, where: str) -> Message:
     message = {key: value for key, value in given.items() if value is not None and key != "tool_calls"}
     message["role"] = _ROLES[role]
     message["content"] = _content(message.get("content", "" if role == "assistant" else None), f"{where}.content")
+    if not isinstance(reasoning := message.get("reasoning_content", ""), str):
+        raise RequestError(f"{where}.reasoning_content must be a string, not {shown(reasoning)}")
     if calls := given.get("tool_calls"):
         if not isinstance(calls, list | tuple):
             raise RequestError(f"{where}.tool_calls must be a list, not {shown(calls)}")
@@ -87,11 +86,11 @@ def _tool_call(call: Any, where: str) -> dict[str, Any]:
     return {**call, "function": function} if "function" in call else {"type": "function", "function": function}
 
 
-def _arguments(arguments: Any) -> Any:
-    """OpenAI's clients send a JSON string where templates want an object. Other text is left to the template."""
+def _arguments(arguments: Any) -> Mapping[str, Any]:
+    """OpenAI's clients send a JSON string where templates want an object. A call that was cut off renders too."""
     if isinstance(arguments, str):
-        try:
+        with contextlib.suppress(ValueError, RecursionError):
             arguments = json.loads(arguments.strip() or "{}")
-        except (ValueError, RecursionError):
-            return arguments
-    return {} if arguments is None else arguments
+    if arguments is None:
+        return {}
+    return arguments if isinstance(arguments, Mapping) else {"arguments": arguments}

@@ -9,6 +9,10 @@ from turbo import files
 from turbo.errors import RequestError
 from turbo.text.vocabulary import Vocabulary, open_vocabulary
 
+# In characters.
+_HUGE_TEXT = 1 << 19
+_PART = 1 << 16
+
 
 def well_formed(text: str) -> str:
     """Joins surrogate pairs and turns lone surrogates into U+FFFD. Cut JSON and undecodable terminals yield them."""
@@ -51,6 +55,17 @@ class Tokenizer:
             raise
         except Exception as problem:  # tokenizers raises nothing narrower
             raise RequestError(f"the model's tokenizer cannot encode the text: {problem}") from None
+
+    def estimate_if_over(self, text: str, limit: int) -> int | None:
+        """About how many tokens a huge text has, if its start shows that they are far more than `limit`."""
+        if len(text) <= _HUGE_TEXT:
+            return None
+        count = 0
+        for start in range(0, len(text), _PART):
+            count += len(self.encode(text[start : start + _PART], add_bos=False))
+            if count > 2 * limit:  # each cut may add a few tokens
+                return max(count, count * len(text) // (start + _PART))
+        return None
 
     def spells(self, token: int) -> bool:
         return 0 <= token < self.token_limit and bool(self.spell(token))

@@ -175,7 +175,7 @@ def test_convert_writes_a_model_that_chats_alike(turbo, tiny, reply, tmp_path):
 
 @pytest.mark.parametrize(
     ("flag", "cause"),
-    [("--quant-policy=int8", "quantised KV cache"), ("--chat-template=qwen", "no built-in templates")],
+    [("--quant-policy=int8", "quantised KV cache"), ("--tool-call-parser=glm47", "glm47")],
 )
 def test_lmdeploys_values_that_turbo_lacks_are_explained(turbo, tiny, flag, cause):
     status, _, err = turbo("chat", tiny, "--prompt=Hi", flag)

@@ -24,7 +24,7 @@ def test_any_split_is_cut_at_the_first_match(stops, pieces, include, unarmed):
         if finder.found:
             break
     expected = cut_slowly("".join(pieces), stops, include, len("".join(pieces[:unarmed])))
-    assert (text + finder.flush(), finder.found) == expected
+    assert (text + finder.flush(), bool(finder.found)) == expected
 
 
 @seeded
@@ -42,4 +42,4 @@ def test_only_a_possible_start_is_held_back(stops, pieces):
 def test_a_failed_match_is_released():
     finder = StopStrings(["DEFGHIJ"], include=False)
     assert [finder.push(piece) for piece in ("ABCD", "EFG", "x", "DE")] == ["ABC", "", "DEFGx", ""]
-    assert (finder.flush(), finder.found) == ("DE", False)
+    assert (finder.flush(), finder.found) == ("DE", None)
