@@ -12,7 +12,20 @@ RUNTIME, PACKAGE = ROOT / "src" / "turbo", ROOT / "python" / "turbo"
 CPP_LAYERS = ["core", "ops", "check", "backends", "weights", "cache", "models", "engine", "bindings"]
 PYTHON_LAYERS = [
     *("errors", "_core", "files", "convert", "_fields", "config", "text"),
-    *("_device", "_runtime", "_reply", "_request", "_inbox", "engine", "pipeline", "cli", "__init__", "__main__"),
+    *(
+        "_device",
+        "_runtime",
+        "_reply",
+        "_request",
+        "_inbox",
+        "engine",
+        "_score",
+        "pipeline",
+        "serve",
+        "cli",
+        "__init__",
+        "__main__",
+    ),
 ]
 
 

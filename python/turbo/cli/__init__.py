@@ -8,12 +8,13 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from turbo.cli import bench, chat, check
+from turbo.cli import bench, chat, check, serve
 from turbo.cli.version import version
 from turbo.convert import cli as convert
 from turbo.errors import Error
 
 _COMMANDS = (
+    ("serve", serve.add_arguments, serve.run, "serve a model over HTTP"),
     ("chat", chat.add_arguments, chat.run, "chat with a model in the terminal"),
     ("bench", bench.add_arguments, bench.run, "measure prefill and decode speed on this machine"),
     ("check", check.add_arguments, check.run, "compare each kernel with the reference, and print a report"),
@@ -27,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="replace")  # the terminal's encoding may lack a character
     try:
         try:
-            args = _parser().parse_args(_with_dashes(sys.argv[1:] if argv is None else argv))
+            args = _parser().parse_args(serve.with_mode(_with_dashes(sys.argv[1:] if argv is None else argv)))
             logging.basicConfig(format="turbo: %(message)s")
             logging.getLogger("turbo").setLevel(args.log_level)
             args.run(args)

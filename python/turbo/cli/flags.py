@@ -1,4 +1,4 @@
-"""The model argument, and a flag for each field of EngineConfig."""
+"""The model argument, and a flag for each field of EngineConfig or another such class."""
 
 import argparse
 import dataclasses
@@ -7,6 +7,7 @@ import typing
 from collections.abc import Container
 from typing import Any
 
+from turbo._fields import Checked
 from turbo.config import EngineConfig
 
 
@@ -15,7 +16,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--log-level",
         type=str.upper,
-        choices=("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"),
+        choices=("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL", "NOTSET", "WARN", "FATAL"),
         default="WARNING",
         metavar="LEVEL",
         help="INFO shows the memory plan",
@@ -27,8 +28,10 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(group)
 
 
-def add_config_arguments(group: argparse._ArgumentGroup, only: Container[str] | None = None) -> None:
-    for field in dataclasses.fields(EngineConfig):
+def add_config_arguments(
+    group: argparse._ArgumentGroup, only: Container[str] | None = None, kind: type[Checked] = EngineConfig
+) -> None:
+    for field in dataclasses.fields(kind):
         if only is not None and field.name not in only:
             continue
         flag = "--" + field.name.rstrip("_").replace("_", "-")
@@ -37,8 +40,11 @@ def add_config_arguments(group: argparse._ArgumentGroup, only: Container[str] | 
 
 
 def engine_config(args: argparse.Namespace) -> EngineConfig:
-    names = [field.name for field in dataclasses.fields(EngineConfig)]
-    return EngineConfig(**{name: getattr(args, name) for name in names if name in args})
+    return EngineConfig(**given_fields(args, EngineConfig))
+
+
+def given_fields(args: argparse.Namespace, kind: type[Checked]) -> dict[str, Any]:
+    return {field.name: getattr(args, field.name) for field in dataclasses.fields(kind) if field.name in args}
 
 
 def card_list(text: str) -> list[int]:

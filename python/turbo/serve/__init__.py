@@ -1,0 +1,1 @@
+"""The HTTP server. Private to turbo: its interface is `turbo serve` and the routes."""

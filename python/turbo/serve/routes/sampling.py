@@ -1,0 +1,85 @@
+"""The fields that OpenAI's two completion routes and LMDeploy's /generate share."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from turbo._reply import Response
+from turbo.config import GenerationConfig
+from turbo.serve.call import Body, Call, Stops, Temperature, TokenCount, TokenIds, TopK, TopP
+from turbo.serve.settings import MAX_N
+from turbo.text.prompt import Prompt, PromptOptions
+
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class Sampled(Body):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
+    max_completion_tokens: TokenCount | None = None
+    max_tokens: TokenCount | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    stop: Stops | None = None
+    session_id: int = -1
+
+    # GenerationConfig's, under the same names.
+    temperature: Temperature | None = None
+    top_p: TopP | None = None
+    top_k: TopK | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: dict[str, Any] | None = None
+    response_format: dict[str, Any] | None = None
+    min_new_tokens: Annotated[int, Field(ge=0, le=2**63)] | None = None
+    stop_token_ids: TokenIds | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    repetition_ngram_size: int | None = None
+    repetition_ngram_threshold: int | None = None
+
+    @property
+    def session(self) -> int | None:
+        return None if self.session_id == -1 else self.session_id
+
+    def calls(self, prompt: Prompt, options: PromptOptions, logprobs: int | None) -> list[Call]:
+        """One for each of the `n` replies. With a seed, each gets the next."""
+        fields = {name: getattr(self, name) for name in _SAME_NAMES}
+        fields |= {"max_new_tokens": self.max_completion_tokens or self.max_tokens, "stop_words": self.stop}
+        seeds = [None if self.seed is None else (self.seed + index) % 2**64 for index in range(self.n)]
+        return [Call(prompt, {**fields, "logprobs": logprobs, "random_seed": seed}, options) for seed in seeds]
+
+
+_SAME_NAMES = [name for name in Sampled.model_fields if name in GenerationConfig.__dataclass_fields__ and name != "n"]
+
+
+def usage(replies: list[Response], n: int) -> dict[str, Any]:
+    """From each reply's last piece, in order. A prompt counts once, however many replies it has."""
+    prompt_tokens = sum(reply.input_token_len for reply in replies[::n])
+    completion_tokens = sum(reply.generate_token_len for reply in replies)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(reply.cached_tokens for reply in replies[::n])},
+        "completion_tokens_details": {"reasoning_tokens": sum(reply.reasoning_token_len for reply in replies)},
+    }
+
+
+def ranked(logprobs: dict[int, float], count: int) -> list[tuple[int, float]]:
+    """The `count` best tokens, best first."""
+    return sorted(logprobs.items(), key=lambda entry: -entry[1])[:count]
+
+
+def chosen_logprobs(reply: Response) -> list[tuple[float, int]]:
+    """LMDeploy's form."""
+    return [(row[token], token) for token, row in zip(reply.token_ids, reply.logprobs or (), strict=False)]

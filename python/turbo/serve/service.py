@@ -1,0 +1,151 @@
+"""The engine as the routes see it: its defaults, its queue, and the threads that keep slow work off the event loop."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Depends, Request
+from starlette.responses import Response
+
+from turbo._fields import byte_count, shown
+from turbo._inbox import LoopInbox
+from turbo._request import Job
+from turbo.engine import Engine, _Row
+from turbo.serve.budget import Budget
+from turbo.serve.call import Call, Writer
+from turbo.serve.errors import ApiError, overloaded
+from turbo.serve.exchange import Exchange, Work
+from turbo.serve.generation import Generation
+from turbo.serve.metrics import Metrics
+from turbo.serve.settings import ServerConfig
+from turbo.text.prompt import PromptOptions
+
+_T = TypeVar("_T")
+
+_LARGE_BYTES = 64 << 10
+
+
+class Service:
+    """Belongs to the event loop on which it was made."""
+
+    def __init__(self, engine: Engine, config: ServerConfig, name: str, defaults: Mapping[str, Any]) -> None:
+        """`defaults` are fields of GenerationConfig, for requests that leave them out."""
+        self.engine = engine
+        self.config = config
+        self.name = name
+        self.tokenizer = engine._runtime.tokenizer
+        self.session_len = engine._runtime.plan.session_len
+        self.stopping = False  # it takes no more requests
+        self.hurried = False  # and does not wait for those that are open
+
+        most_bytes, most_waiting = byte_count(config.max_queued_bytes), config.max_queued_requests
+        self.bodies = Budget(most_bytes, f"open requests would hold over {most_bytes} bytes (--max-queued-bytes)")
+        running = min(engine._runtime.plan.max_batch_size, config.max_concurrent_requests or 2**31)
+        self._replies = Budget(
+            running + most_waiting, f"over {most_waiting} requests would be waiting (--max-queued-requests)"
+        )
+        self.metrics = Metrics(name, engine, lambda: self._replies.used)
+
+        self._defaults = {**defaults, "do_sample": True}
+        self._inbox = LoopInbox(engine._runtime, asyncio.get_running_loop())
+        self._gate = asyncio.Semaphore(config.max_concurrent_requests or 2**31)
+        self._generations: dict[Generation, int | None] = {}  # and the session_id of each
+        # Large prompts have threads of their own, so that small ones never wait behind them.
+        self._small_work = ThreadPoolExecutor(8, "turbo prompts")
+        self._large_work = ThreadPoolExecutor(2, "turbo large prompts")
+
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, self.name):
+            message = f"the model {shown(name)} does not exist: this server has {self.name!r}"
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    def answer(
+        self, request: Request, calls: Sequence[Call], writer: Writer, *, stream: bool, session_id: int | None = None
+    ) -> Response:
+        """The work is done as the response is sent, and stops if the client leaves."""
+        # Each reply to a prompt holds a copy of it.
+        size = request.state.body_bytes * len(calls) // len({id(call.prompt) for call in calls})
+
+        async def prepare() -> list[Job]:
+            return [await self._offload(size, self._job, call, index) for index, call in enumerate(calls)]
+
+        admit = functools.partial(self._admit, len(calls), size - request.state.body_bytes, session_id)
+        return Exchange(Work(admit, prepare, self.offload_slow), writer, stream)
+
+    async def count_tokens(self, request: Request, call: Call) -> int:
+        encode = self.engine._runtime.prompts.encode
+        return len((await self.offload(request, encode, call.prompt, self._options(call))).ids)
+
+    async def offload(self, request: Request, function: Callable[..., _T], *arguments: Any) -> _T:
+        """Runs work that grows with the request on another thread."""
+        return await self._offload(request.state.body_bytes, function, *arguments)
+
+    async def offload_slow(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """The same, for work that is slow however small the request."""
+        return await self._offload(_LARGE_BYTES, function, *arguments)
+
+    def abort(self, session_id: int | None = None) -> int:
+        """Ends that session's request, or all, with `finish_reason="abort"`. Returns how many there were."""
+        chosen = [generation for generation, session in self._generations.items() if session_id in (None, session)]
+        for generation in chosen:
+            generation.abort()
+        return len(chosen)
+
+    def stop(self) -> None:
+        """A second call ends the open requests."""
+        self.hurried, self.stopping = self.stopping, True
+
+    def fail_all(self, error: ApiError) -> None:
+        for generation in self._generations:
+            generation.fail(error)
+
+    def fault(self) -> str | None:
+        return self.engine._runtime.stats().fault
+
+    def close(self) -> None:
+        for threads in (self._small_work, self._large_work):
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    @contextlib.contextmanager
+    def _admit(self, replies: int, size: int, session_id: int | None) -> Iterator[Generation]:
+        if self.stopping:
+            raise overloaded("the server is shutting down")
+        if session_id is not None and session_id in self._generations.values():
+            raise ApiError(409, f"session_id {session_id} is in use by another request", param="session_id")
+        with self._replies.holding(replies), self.bodies.holding(size):
+            generation = Generation(self._inbox, self._gate, self.metrics)
+            self._generations[generation] = session_id
+            try:
+                yield generation
+            finally:
+                del self._generations[generation]
+
+    async def _offload(self, size: int, function: Callable[..., _T], *arguments: Any) -> _T:
+        threads = self._small_work if size < _LARGE_BYTES else self._large_work
+        return await asyncio.get_running_loop().run_in_executor(threads, function, *arguments)
+
+    def _job(self, call: Call, index: int) -> Job:
+        fields = self._defaults | {name: value for name, value in call.fields.items() if value is not None}
+        cap = self.config.max_new_tokens
+        fields["max_new_tokens"] = min(filter(None, (fields.get("max_new_tokens"), cap)), default=None)
+        if cap and "min_new_tokens" in fields:
+            fields["min_new_tokens"] = min(fields["min_new_tokens"], cap)
+        return self.engine._job(_Row(call.prompt, None, fields, self._options(call)), index)
+
+    def _options(self, call: Call) -> PromptOptions:
+        defaults = dict(self.config.chat_template_kwargs or {})
+        if call.options.reasoning_effort is not None:  # the request has spoken on both
+            defaults.pop("enable_thinking", None)
+            defaults.pop("reasoning_effort", None)
+        return call.options._replace(chat_template_kwargs={**defaults, **(call.options.chat_template_kwargs or {})})
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+TheService = Annotated[Service, Depends(_service)]  # for a route's parameter

@@ -1,0 +1,56 @@
+"""The server's settings and limits. Each field is a flag of `turbo serve`."""
+
+import dataclasses
+from typing import Any
+
+from turbo import _fields as check
+from turbo._fields import INT_MAX, Checked, option
+
+# Far above real use, so they have no flags.
+MAX_N = 128
+MAX_PROMPTS = 1024
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1000
+MAX_TOP_LOGPROBS = 20
+MAX_JSON_DEPTH = 128
+MAX_JSON_VALUES = 2**21
+MAX_HEADER_BYTES = 64 << 10
+MAX_HELD_TOKENS = 2**20  # of one request's answer, waiting to be sent; each logprob counts as one more
+
+KEEP_ALIVE_SECONDS = 5
+IDLE_CONNECTION_SECONDS = 75  # longer than clients' pools keep one, so that none sends into a closing connection
+DEAD_CLIENT_SECONDS = 600
+
+_COUNT = check.integer(1, INT_MAX)
+_SECONDS = check.number(0, 1e6, "(]")
+
+
+def _arguments(value: Any) -> Any:
+    if not isinstance(value, dict):
+        raise ValueError("""a JSON object, such as '{"enable_thinking": false}'""")
+    return value
+
+
+@dataclasses.dataclass(kw_only=True, slots=True)
+class ServerConfig(Checked):
+    model_name: str | None = option(None, check.text, "the model's id in requests; by default MODEL")
+    generation_config: str = option(
+        "auto", check.path, "where sampling defaults come from: auto (the model), lmdeploy (nowhere) or a folder"
+    )
+    max_new_tokens: int | None = option(None, _COUNT, "the longest reply; a request for more gets this many")
+    chat_template_kwargs: dict[str, Any] | None = option(
+        None, _arguments, "template arguments for requests that leave them out"
+    )
+    max_concurrent_requests: int | None = option(None, _COUNT, "the most that reach the engine at once; others wait")
+
+    max_queued_requests: int = option(4096, _COUNT, "the most requests that wait, each reply of `n` counting as one")
+    max_queued_bytes: int | str = option(2**30, check.byte_count, "the most that open requests' bodies may add up to")
+    max_body_bytes: int | str = option(32 << 20, check.byte_count, "the largest body of a request")
+    max_connections: int = option(8192, _COUNT, "the most open connections")
+    request_timeout: float = option(60.0, _SECONDS, "seconds in which a client must send its request")
+    shutdown_timeout: float = option(30.0, check.number(0, 1e6), "seconds for open requests to finish after SIGTERM")
+
+    allow_terminate_by_client: bool = option(False, check.flag, "let GET /terminate stop the server")
+    enable_abort_handling: bool = option(False, check.flag, "let POST /abort_request end requests")
+    disable_metrics: bool = option(False, check.flag, "leave out /metrics")
+    disable_fastapi_docs: bool = option(False, check.flag, "leave out /docs, /redoc and /openapi.json")

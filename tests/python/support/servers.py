@@ -1,0 +1,139 @@
+"""Servers on loopback for tests: on a thread of this process, or as the command itself."""
+
+import asyncio
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import httpx
+import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
+from support.checkpoints import END_OF_TURN
+from support.engines import wait_until
+
+from turbo.serve.app import Access
+from turbo.serve.connection import reserve_port
+from turbo.serve.server import serve
+from turbo.serve.service import Service
+from turbo.serve.settings import ServerConfig
+
+MODEL = "tiny"
+
+
+class Client(httpx.Client):
+    def __init__(self, url, **options):
+        super().__init__(base_url=url, timeout=120, trust_env=False, **options)
+        self.url = url
+        self.address = (self.base_url.host, self.base_url.port)
+
+    def ask(self, path, **body):
+        """The answer to a request that must succeed."""
+        response = self.post(path, json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def events(self, path, **body):
+        """The JSON of each event of a streamed answer."""
+        response = self.post(path, json={**body, "stream": True})
+        assert response.status_code == 200, response.text
+        lines = [line.removeprefix("data: ") for line in response.text.splitlines() if line.startswith("data: ")]
+        return [json.loads(line) for line in lines if line != "[DONE]"]
+
+    def metrics(self):
+        """Each sample by name, summed over its labels."""
+        totals = {}
+        for family in text_string_to_metric_families(self.get("/metrics").text):
+            for sample in family.samples:
+                totals[sample.name] = totals.get(sample.name, 0) + sample.value
+        return totals
+
+    def wait_until_idle(self):
+        busy = ("num_requests_running", "num_requests_waiting", "num_api_requests_waiting", "gpu_cache_usage_perc")
+        wait_until(lambda: (now := self.metrics()) and not any(now[f"lmdeploy:{name}"] for name in busy))
+
+
+@contextlib.contextmanager
+def serving(engine, *, keys=(), origins=(), defaults=None, **config):
+    """Yields a Client, whose `service` is the server's. `config` holds ServerConfig's fields."""
+    services = []
+
+    async def main(listener):
+        service = Service(engine, ServerConfig(**config), MODEL, defaults or {})
+
+        async def announce():
+            services.append(service)
+
+        await serve(service, Access(keys, origins), listener, None, announce)
+
+    with reserve_port("127.0.0.1", 0) as listener, Client(f"http://127.0.0.1:{listener.getsockname()[1]}") as client:
+        thread = threading.Thread(target=asyncio.run, args=[main(listener)], daemon=True)
+        thread.start()
+        wait_until(lambda: services or not thread.is_alive())
+        (client.service,) = services
+        try:
+            yield client
+        finally:
+            client.service.stop()
+            client.service.stop()
+            thread.join()
+
+
+@contextlib.contextmanager
+def command(log, *arguments, program=("-m", "turbo"), **options):
+    """Runs `turbo serve` on a free port. Yields a Client, with the `process` and a function that reads its `log`."""
+    words = [
+        sys.executable,
+        *program,
+        "serve",
+        *map(str, arguments),
+        "--server-name",
+        "127.0.0.1",
+        "--server-port",
+        "0",
+    ]
+    with Path(log).open("w") as file, subprocess.Popen(words, stdout=file, stderr=file, **options) as process:
+        try:
+            wait_until(lambda: "turbo: serving" in log.read_text() or process.poll() is not None, seconds=600)
+            announced = re.search(r"turbo: serving .* at (\S+)", log.read_text())
+            assert announced, log.read_text()
+            with Client(announced[1], verify=False) as client:
+                client.process, client.log = process, log.read_text
+                yield client
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def saying(engine, text):
+    """Makes the model answer every request with `text` and an end of turn, by allowing it one token at a time.
+
+    Yields a list of the requests' prompts, as text.
+    """
+    tokenizer, make_job, prompts = engine._runtime.tokenizer, engine._job, []
+
+    class Script:
+        def __init__(self):
+            self.tokens = [*tokenizer.encode(text, add_bos=False), END_OF_TURN]
+
+        def mask(self):
+            words = np.zeros(tokenizer.token_limit // 32 + 1, np.uint32)
+            words[self.tokens[0] // 32] = 1 << self.tokens[0] % 32
+            return words
+
+        def advance(self, token):
+            self.tokens = self.tokens[1:] or self.tokens
+
+    def scripted(row, index=0):
+        job = make_job(row, index)
+        prompts.append(b"".join(map(tokenizer.spell, job.request.prompt)).decode())
+        return job._replace(guide=Script())
+
+    engine._job = scripted
+    try:
+        yield prompts
+    finally:
+        del engine._job
