@@ -146,6 +146,7 @@ class Settings:
     prefix_caching: bool
     graphs: bool
     overlap: bool
+    step_timeout: float  # seconds
 
 class DeviceDescription:
     def __init__(
@@ -192,6 +193,7 @@ class Update:
     tokens: list[int]  # new since the request's last update
     logprobs: list[dict[int, float]]  # for each of them, if asked for
     cached_tokens: int
+    queued_seconds: float  # from submit to its first admission; 0 until then
     finish_reason: str | None  # "stop", "length", "abort" or "error", on a request's last update
     error: str
     logits: NDArray[np.float32] | None
@@ -211,14 +213,26 @@ class Stats:
     pages_in_use: int
     pages_cached: int
     preemptions: int
+    fault: str | None  # why the engine has stopped
 
 class Engine:
     def __init__(self, spec: ModelSpec, plan: Plan, backend: Backend, read: Callable[[str], NDArray[Any]]) -> None:
         """Loads the model, calling `read` on this thread for each tensor of the engine format, then starts the loop."""
-    def submit(self, request: Request, outbox: Outbox) -> int:
-        """Returns the request's id. Raises RequestError for invalid input, and DeviceError after a fault."""
+    def submit(self, request: Request, outbox: Outbox, guide: Outbox | None = None) -> int:
+        """Returns the request's id. Raises RequestError for invalid input, and DeviceError after a fault.
+
+        With a `guide`, its tokens and its finish reason go there too, and each sample waits for a call of `allow`.
+        """
+    def allow(self, request: int, mask: NDArray[np.uint32]) -> None:
+        """Copies a guided request's next mask: one at first, and one after each token."""
+    def fail(self, request: int, error: str) -> None:
+        """As `cancel`, but the request ends with "error"."""
     def cancel(self, request: int) -> None:
         """Never blocks, and ignores a request that has ended."""
-    def stats(self) -> Stats: ...
+    def stats(self) -> Stats:
+        """Never waits for a step."""
     def close(self) -> None:
-        """Ends every request with "abort", stops the loop and frees the device. It may be called again."""
+        """Ends every request with "abort", stops the loop and frees the device. It may be called again.
+
+        It does not wait for a step that has hung past step_timeout.
+        """

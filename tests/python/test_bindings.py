@@ -5,6 +5,7 @@ import select
 import subprocess
 import sys
 import textwrap
+import time
 import weakref
 from pathlib import Path
 
@@ -14,18 +15,20 @@ from support.checkpoints import write_checkpoint
 from support.engine_format import load
 
 from turbo import _core
-from turbo.errors import Error, ModelError, RequestError
+from turbo.errors import DeviceError, Error, ModelError, RequestError
 
 
 class Parts:
     """What an Engine is made of."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, **fields):
         spec, self.arrays = load(folder)
         self.vocabulary = spec.vocabulary
         self.spec = spec.to_core(spec.vocabulary, 256)
         settings = _core.Settings()
         settings.session_len = settings.cache_tokens = 256
+        for name, value in fields.items():
+            setattr(settings, name, value)
         self.plan = _core.make_plan(self.spec, settings, _core.DeviceDescription(_core.BackendKind.cpu, "", 1 << 32))
 
     def start(self, read=None, backend=None):
@@ -95,6 +98,33 @@ def test_a_value_that_does_not_fit_a_setting_or_a_spec_is_refused_by_name():
         _core.Backend(_core.BackendKind.cpu, threads=1 << 32)
     with pytest.raises(ModelError, match="group: expected an integer"):
         _core.MatrixFormat("float16", 4, 1 << 32)
+
+
+@pytest.mark.parametrize("seconds", [0, -1, float("nan"), "soon"])
+def test_a_step_timeout_that_makes_no_sense_is_refused_by_name(folder, seconds):
+    with pytest.raises(Error, match=r"^step_timeout: expected a number"):
+        Parts(folder, step_timeout=seconds)
+
+
+def test_a_step_that_outlasts_its_timeout_is_a_fault(folder):
+    parts = Parts(folder, step_timeout=1e-9)
+    engine = parts.start()
+    assert engine.stats().fault is None
+    for seed in range(10_000):  # until the watchdog's shortest nap falls within a step
+        if (update := ask(engine, prompt=[seed % 100] * 255, logits=True)[-1]).error:
+            break
+    assert (update.finish_reason, update.error) == ("error", "a step did not finish within step_timeout (1e-09 s)")
+    assert engine.stats().fault == update.error
+    with pytest.raises(DeviceError, match="step_timeout"):
+        ask(engine, prompt=[1])
+
+
+def test_the_time_in_the_queue_lies_within_the_time_of_the_call(parts):
+    engine = parts.start()
+    start = time.monotonic()
+    [waited] = {update.queued_seconds for update in ask(engine, prompt=[1], max_new_tokens=20)}
+    assert 0 < waited < time.monotonic() - start
+    assert ask(engine, prompt=[1], max_new_tokens=0)[0].queued_seconds == 0
 
 
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, OSError])

@@ -123,6 +123,7 @@ void bind_updates(py::module_& module) {
       .def_readonly("tokens", &Update::tokens)
       .def_property_readonly("logprobs", &logprobs_of)
       .def_readonly("cached_tokens", &Update::cached_tokens)
+      .def_readonly("queued_seconds", &Update::queued_seconds)
       .def_property_readonly("finish_reason", &finish_reason_of)
       .def_property_readonly("error", [](const Update& update) { return as_text(update.error); })
       .def_property_readonly("logits", &logits_of);
@@ -130,6 +131,16 @@ void bind_updates(py::module_& module) {
       .def(py::init())
       .def("fileno", &Outbox::descriptor)
       .def("take", &Outbox::take);
+}
+
+py::object fault_of(const Stats& stats) { return stats.fault ? py::object(as_text(*stats.fault)) : py::none(); }
+
+void allow(Engine& engine, RequestId id, py::handle mask) {
+  if (!py::isinstance<py::array_t<uint32_t, py::array::c_style>>(mask)) {
+    fail<RequestError>("mask: expected a contiguous array of uint32, found ", describe(mask));
+  }
+  const auto words = py::reinterpret_borrow<py::array>(mask);
+  engine.allow(id, static_cast<const uint32_t*>(words.data()), words.size());
 }
 
 }  // namespace
@@ -145,10 +156,13 @@ void bind_engine(py::module_& module) {
       .def_readonly("pages_total", &Stats::pages_total)
       .def_readonly("pages_in_use", &Stats::pages_in_use)
       .def_readonly("pages_cached", &Stats::pages_cached)
-      .def_readonly("preemptions", &Stats::preemptions);
+      .def_readonly("preemptions", &Stats::preemptions)
+      .def_property_readonly("fault", &fault_of);
   py::class_<Engine>(module, "Engine")
       .def(py::init(&load_engine), "spec"_a, "plan"_a, "backend"_a, "read"_a)
-      .def("submit", &Engine::submit, "request"_a, "outbox"_a)
+      .def("submit", &Engine::submit, "request"_a, "outbox"_a, "guide"_a = py::none())
+      .def("allow", &allow, "request"_a, "mask"_a)
+      .def("fail", &Engine::fail, "request"_a, "error"_a)
       .def("cancel", &Engine::cancel, "request"_a)
       .def("stats", &Engine::stats)
       .def("close", &Engine::close, py::call_guard<WithoutGil>());

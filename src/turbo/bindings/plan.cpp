@@ -30,6 +30,7 @@ void bind_plan(py::module_& module) {
   def_field<Error>(settings, "prefix_caching", &Settings::prefix_caching);
   def_field<Error>(settings, "graphs", &Settings::graphs);
   def_field<Error>(settings, "overlap", &Settings::overlap);
+  def_field<Error>(settings, "step_timeout", &Settings::step_timeout);
 
   py::class_<DeviceDescription>(module, "DeviceDescription")
       .def(py::init(&describe_device), "kind"_a, "name"_a, "free_bytes"_a, "drives_display"_a = false, "cards"_a = 1);

@@ -32,6 +32,8 @@ class Decoder {
                kVocabulary,
                rig_.blank("rows", DType::i32, kRows, kRecordColumns<SampleRow>),
                rig_.records<TokenBias>("biases", {{17, 3, 0}}),
+               rig_.records("masks", std::vector<uint32_t>(mask_words(kVocabulary), 0x11111111))
+                   .view(DType::i32, 1, mask_words(kVocabulary)),
                batch_.sequences,
                slots,
                rig_.floats("counts", DType::f16, kRows, std::vector<float>(kRows * kVocabulary))
@@ -56,7 +58,7 @@ class Decoder {
   // From step to step, the slots change rows, one sits out, and the sampling settings change.
   void write_tables(int step) {
     std::vector<BatchSequence> sequences;
-    std::vector<SampleRow> rows(kRows, Draw{}.row);
+    std::vector<SampleRow> rows(kRows, kGreedyRow);
     std::vector<int32_t> ids;
     for (int32_t row = 0; row < kRows; ++row) {
       const bool padding = row == step % 4;
@@ -69,6 +71,7 @@ class Decoder {
       rows[row].top_p = row == 1 ? 0.8f : 1;
       rows[row].presence_penalty = slot == 0;
       rows[row].bias_count = step > 3;
+      rows[row].mask = row == step % 5 ? 0 : kNoMask;
     }
     rig_.write(batch_.sequences, sequences);
     rig_.write(batch_.token_ids, ids);

@@ -56,6 +56,20 @@ void add_biases(Draw& draw, Random& random) {
   }
 }
 
+// As grammars make them: from nearly every token down to a few, or none. Bits from token_limit on may be set too.
+void add_mask(Draw& draw, int token_limit, Random& random) {
+  draw.mask.resize(mask_words(token_limit));
+  const int kind = random.below(4);
+  for (uint32_t& word : draw.mask) {
+    if (kind == 0) word = ~0u;
+    if (kind == 1 || (kind == 2 && random.below(16) == 0)) word = random.bits();
+  }
+  for (const int32_t token : contenders(draw.logits, pick(random, {0, 1, 2, 7, 40}), random)) {
+    if (token / kMaskWordBits < mask_words(token_limit))
+      draw.mask[token / kMaskWordBits] ^= 1u << token % kMaskWordBits;
+  }
+}
+
 Draw random_draw(const SampleCase& spec, int index, Random& random) {
   const auto varies = [&](Focus focus) {
     return spec.focus == focus || (spec.focus == Focus::everything && random.below(2) == 0);
@@ -72,6 +86,7 @@ Draw random_draw(const SampleCase& spec, int index, Random& random) {
   if (varies(Focus::min_p)) row.min_p = pick(random, {1e-6f, 0.05f, 0.3f, 0.9f, 1.0f});
   if (varies(Focus::penalties)) add_penalties(draw, random);
   if (varies(Focus::biases)) add_biases(draw, random);
+  if (varies(Focus::masks) && index % 5 != 1) add_mask(draw, spec.token_limit, random);
   if (varies(Focus::logprobs)) row.logprobs = pick(random, {1, 5, 20, 257, kMaxLogprobs});
   if (index % 11 == 7) row.sequence = kPadding;
   if (index % 11 == 7 || index % 13 == 9) {
@@ -112,13 +127,14 @@ OpLimits sample_limits(int64_t rows, int64_t vocabulary) {
 
 std::vector<Outcome> sample(Backend& backend, const std::vector<Draw>& draws, int token_limit, int gap) {
   const int32_t count = draws.size();
-  const int64_t vocabulary = draws[0].logits.size(), stride = vocabulary + gap;
+  const int64_t vocabulary = draws[0].logits.size(), stride = vocabulary + gap, words = mask_words(token_limit);
   const auto slot_of = [&](int32_t index) { return (index + 1) % count; };
   std::vector<float> logits(count * stride, kBetweenRows);
   std::vector<uint16_t> counts(count * vocabulary);
   std::vector<SampleRow> rows;
   std::vector<BatchSequence> sequences(count);
   std::vector<TokenBias> biases;
+  std::vector<uint32_t> masks;
   for (int32_t index = 0; index < count; ++index) {
     const Draw& draw = draws[index];
     std::copy(draw.logits.begin(), draw.logits.end(), &logits[index * stride]);
@@ -128,6 +144,8 @@ std::vector<Outcome> sample(Backend& backend, const std::vector<Draw>& draws, in
     row.first_bias = biases.size();
     row.bias_count = draw.biases.size();
     biases.insert(biases.end(), draw.biases.begin(), draw.biases.end());
+    row.mask = draw.mask.empty() ? kNoMask : static_cast<int32_t>(masks.size() / words);
+    masks.insert(masks.end(), draw.mask.begin(), draw.mask.end());
     const int32_t tokens = std::min(draw.position, 1 + index % 3);
     sequences[count - 1 - index] = {slot_of(index), 0, tokens, draw.position - tokens, 0};
   }
@@ -138,6 +156,7 @@ std::vector<Outcome> sample(Backend& backend, const std::vector<Draw>& draws, in
                   token_limit,
                   rig.records("rows", rows),
                   rig.records("biases", biases),
+                  rig.records("masks", masks).view(DType::i32, masks.size() / words, words),
                   rig.records("sequences", sequences),
                   rig.blank("slots", DType::i32, count, kRecordColumns<SlotState>),
                   rig.blank("counts", DType::u16, count, vocabulary),
@@ -169,15 +188,15 @@ std::vector<Outcome> sample(Backend& backend, const std::vector<Draw>& draws, in
 }
 
 std::string name_of(const SampleCase& spec) {
-  constexpr const char* kNames[] = {"greedy",    "temperature", "top_k",    "top_p",     "min_p",
-                                    "penalties", "biases",      "logprobs", "everything"};
+  constexpr const char* kNames[] = {"greedy",    "temperature", "top_k", "top_p",    "min_p",
+                                    "penalties", "biases",      "masks", "logprobs", "everything"};
   return concat(kNames[static_cast<int>(spec.focus)], "_", spec.rows, "x", spec.token_limit, "_of_", spec.vocabulary);
 }
 
 std::vector<SampleCase> sample_cases() {
   std::vector<SampleCase> cases;
   for (const Focus focus : {Focus::greedy, Focus::temperature, Focus::top_k, Focus::top_p, Focus::min_p,
-                            Focus::penalties, Focus::biases, Focus::logprobs, Focus::everything}) {
+                            Focus::penalties, Focus::biases, Focus::masks, Focus::logprobs, Focus::everything}) {
     cases.push_back({focus, 5, 5, 40});
     cases.push_back({focus, 259, 250, 40});
     cases.push_back({focus, 8200, 8193, 24});

@@ -7,9 +7,10 @@ namespace turbo::check {
 // One row of Sample, on the host. It starts greedy, with everything else off.
 struct Draw {
   std::vector<float> logits;
-  SampleRow row{0, 0, 0, 1, 0, 1, 0, 0, 0, 0, 0, 0, 0};  // of `sequence`, only kPadding counts; `biases` sets its own
+  SampleRow row = kGreedyRow;  // of `sequence`, only kPadding counts; `biases` and `mask` set their own
   std::vector<TokenBias> biases{};
   std::vector<uint16_t> counts{};  // empty for zeros
+  std::vector<uint32_t> mask{};    // empty for none
   int32_t position = 10;
 };
 
@@ -27,7 +28,7 @@ OpLimits sample_limits(int64_t rows, int64_t vocabulary);
 std::vector<Outcome> sample(Backend& backend, const std::vector<Draw>& draws, int token_limit, int gap = 0);
 
 // What the rows of a case vary.
-enum class Focus { greedy, temperature, top_k, top_p, min_p, penalties, biases, logprobs, everything };
+enum class Focus { greedy, temperature, top_k, top_p, min_p, penalties, biases, masks, logprobs, everything };
 
 struct SampleCase {
   Focus focus = Focus::greedy;

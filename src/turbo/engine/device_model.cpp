@@ -108,8 +108,9 @@ void DeviceModel::enqueue(const StepShape& shape) {
   decoder_.head(pass_, states, tables.sampled_tokens, own_logits(shape.samples));
   gather_logits(shape.samples);
   if (shard_.rank == 0) {
+    const Tensor masks = workspace_.masks->view(DType::i32, shape.samples, mask_words(token_limit_));
     pass_.run(Sample{workspace_.logits->first_rows(shape.samples), token_limit_, tables.sample_rows, tables.biases,
-                     tables.sequences, *workspace_.slots, *workspace_.counts,
+                     masks, tables.sequences, *workspace_.slots, *workspace_.counts,
                      workspace_.chosen->first_rows(shape.samples), workspace_.best->first_rows(shape.samples)});
   }
   if (communicator_) communicator_->broadcast(*workspace_.slots, backend_.stream());

@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include <algorithm>
+#include <chrono>
 #include <condition_variable>
 #include <csignal>
 #include <map>
@@ -10,9 +12,14 @@
 #include <utility>
 
 #include "turbo/core/error.h"
+#include "turbo/engine/watchdog.h"
 
 namespace turbo {
 namespace {
+
+using std::chrono::steady_clock;
+
+constexpr double kLongestTeardown = 60;  // seconds that `close` waits for the executor's destructor
 
 // A thread that starts meanwhile inherits the mask, so Ctrl-C goes to a thread that can act on it.
 class SignalsBlocked {
@@ -31,35 +38,44 @@ class SignalsBlocked {
 
 }  // namespace
 
-class Engine::Loop {
+class Engine::Loop : public std::enable_shared_from_this<Loop> {
  public:
+  using Order = std::function<void(Scheduler&)>;
+
   Loop(std::unique_ptr<Executor> executor, const Plan& plan, const Vocabulary& vocabulary, Checks checks,
        std::function<int64_t()> free_host_bytes)
       : checks_(checks),
+        step_timeout_(plan.step_timeout),
         scheduler_(plan, vocabulary),
         executor_(std::move(executor)),
         free_host_bytes_(std::move(free_host_bytes)),
-        stats_(scheduler_.stats()) {
+        stats_(scheduler_.stats()) {}
+
+  void start() {
     const SignalsBlocked blocked;
-    thread_ = std::thread([this] { run(); });
+    watchdog_.emplace();
+    thread_ = std::thread([self = shared_from_this()] { self->run(); });
   }
 
-  RequestId submit(Job job, std::shared_ptr<Outbox> outbox) {
+  RequestId submit(Job job, std::shared_ptr<Outbox> outbox, std::shared_ptr<Outbox> guide) {
     const std::lock_guard lock(mutex_);
-    if (fault_) fail<DeviceError>("the engine has stopped after a fault: ", *fault_);
+    if (stats_.fault) turbo::fail<DeviceError>("the engine has stopped after a fault: ", *stats_.fault);
     require(!closing_, "the engine is closed");
     if (job.logits.values && free_host_bytes_) require_room_for(job.logits);
     const RequestId id = next_id_++;
-    readers_.emplace(id, Reader{std::move(outbox), job.logits.bytes()});
+    readers_.emplace(id, Reader{std::move(outbox), std::move(guide), job.logits.bytes()});
     inbox_.arrivals.emplace(id, std::move(job));
     ++stats_.waiting;
     wake_.notify_one();
     return id;
   }
 
-  void cancel(RequestId id) {
+  // Has the loop's thread do something to a request that is still open.
+  void order(RequestId id, Order action) {
     const std::lock_guard lock(mutex_);
-    if (readers_.count(id) > 0) inbox_.cancellations.push_back(id);
+    if (readers_.count(id) == 0) return;
+    inbox_.orders.push_back(std::move(action));
+    wake_.notify_one();
   }
 
   Stats stats() {
@@ -68,25 +84,43 @@ class Engine::Loop {
   }
 
   void close() {
-    {
-      const std::lock_guard lock(mutex_);
-      closing_ = true;
-      wake_.notify_one();
-    }
-    const std::lock_guard lock(join_mutex_);
-    if (thread_.joinable()) thread_.join();
+    const std::lock_guard alone(join_mutex_);
+    if (!thread_.joinable()) return;
+    std::unique_lock lock(mutex_);
+    closing_ = true;
+    wake_.notify_one();
+    settled_.wait(lock, [this] { return done_ || hung_; });
+    if (!done_) return thread_.detach();
+    lock.unlock();
+    thread_.join();
   }
 
  private:
   struct Inbox {
     std::map<RequestId, Job> arrivals;
-    std::vector<RequestId> cancellations;
+    std::vector<Order> orders;
   };
 
   struct Reader {
     std::shared_ptr<Outbox> outbox;
+    std::shared_ptr<Outbox> guide;  // or null
     int64_t logit_bytes = 0;
     int cached_tokens = 0;  // as last reported
+    steady_clock::time_point submitted = steady_clock::now();
+    std::optional<steady_clock::time_point> admitted{};
+
+    void post(Update update) {
+      cached_tokens = update.cached_tokens;
+      if (admitted) update.queued_seconds = std::chrono::duration<double>(*admitted - submitted).count();
+      if (guide) {
+        Update brief;
+        brief.request = update.request;
+        brief.tokens = update.tokens;
+        brief.finish_reason = update.finish_reason;
+        guide->post(std::move(brief));
+      }
+      outbox->post(std::move(update));
+    }
   };
 
   // The system grants more than it has, and would kill the process as the logits arrive. Until they do, it counts
@@ -102,30 +136,36 @@ class Engine::Loop {
 
   // The forward loop. It launches steps for as long as the scheduler has them, and only then waits for the oldest.
   void serve() {
-    while (receive()) {
+    for (bool busy = false; receive(busy);) {
       const std::optional<Step> step = scheduler_.schedule();
       deliver();
+      busy = scheduler_.steps_in_flight() > 0;
       if (step) {
-        executor_->launch(*step);
-      } else if (scheduler_.steps_in_flight() > 0) {
-        scheduler_.commit(executor_->finish());
-        deliver();
+        watched([&] { executor_->launch(*step); });
+      } else if (busy) {
+        finish_step();
       }
       if (checks_ != Checks::off && scheduler_.idle()) scheduler_.audit();
     }
-    while (scheduler_.steps_in_flight() > 0) scheduler_.commit(executor_->finish());
+    while (scheduler_.steps_in_flight() > 0) finish_step();
+  }
+
+  void finish_step() {
+    StepResult result;
+    watched([&] { result = executor_->finish(); });
+    scheduler_.commit(std::move(result));
     deliver();
   }
 
-  // Passes arrivals and cancellations to the scheduler, and sleeps while it has no work. False means "close".
-  bool receive() {
+  // Passes the inbox to the scheduler. Unless that is busy, it sleeps until there is news. False means "close".
+  bool receive(bool busy) {
     std::unique_lock lock(mutex_);
-    wake_.wait(lock, [&] { return closing_ || !inbox_.arrivals.empty() || !scheduler_.idle(); });
+    wake_.wait(lock, [&] { return busy || closing_ || !inbox_.arrivals.empty() || !inbox_.orders.empty(); });
     if (closing_) return false;
     Inbox inbox = std::exchange(inbox_, {});
     lock.unlock();
     for (auto& [id, job] : inbox.arrivals) scheduler_.add(id, std::move(job));
-    for (const RequestId id : inbox.cancellations) scheduler_.cancel(id);
+    for (const Order& action : inbox.orders) action(scheduler_);
     return true;
   }
 
@@ -134,14 +174,24 @@ class Engine::Loop {
     const std::lock_guard lock(mutex_);
     stats_ = scheduler_.stats();
     stats_.waiting += static_cast<int>(inbox_.arrivals.size());
+    for (const RequestId id : scheduler_.take_admitted()) {
+      if (Reader& reader = readers_.at(id); !reader.admitted) reader.admitted = steady_clock::now();
+    }
     for (Update& update : scheduler_.take_updates()) {
       const RequestId id = update.request;
       const bool last = update.finish_reason.has_value();
-      Reader& reader = readers_.at(id);
-      reader.cached_tokens = update.cached_tokens;
-      reader.outbox->post(std::move(update));
+      readers_.at(id).post(std::move(update));
       if (last) readers_.erase(id);
     }
+  }
+
+  // If the call hangs, the watchdog's thread ends the requests.
+  void watched(const std::function<void()>& call) {
+    const bool in_time = watchdog_->watch(step_timeout_, call, [this] {
+      end_requests(concat("a step did not finish within step_timeout (", step_timeout_, " s)", executor_->abandon()));
+      settle(hung_);
+    });
+    require<DeviceError>(in_time, "a step came back too late");
   }
 
   void run() {
@@ -149,49 +199,61 @@ class Engine::Loop {
     try {
       try {
         serve();
-        shut_down(std::nullopt);
+        end_requests(std::nullopt);
       } catch (const std::exception& error) {
-        shut_down(error.what());
+        end_requests(error.what());
       } catch (...) {
-        shut_down("an exception of unknown type");
+        end_requests("an exception of unknown type");
       }
     } catch (const std::bad_alloc&) {
       // The host has no memory even for a message. The process is still the caller's to end.
     }
+    // The readers have been told first, because a device that has faulted may block here.
+    watchdog_->watch(
+        std::min(step_timeout_, kLongestTeardown), [this] { executor_.reset(); }, [this] { settle(hung_); });
+    watchdog_.reset();
+    settle(done_);
   }
 
-  // It asks nothing of the scheduler, which may be what threw.
-  void shut_down(std::optional<std::string> fault) {
-    executor_.reset();
+  // Only the first fault is kept. It asks nothing of the scheduler, which may be what threw.
+  void end_requests(std::optional<std::string> fault) {
     const std::lock_guard lock(mutex_);
     closing_ = true;
-    fault_ = std::move(fault);
+    if (!stats_.fault) stats_.fault = std::move(fault);
     inbox_ = {};
     stats_.running = stats_.waiting = stats_.pages_in_use = stats_.pages_cached = 0;
-    for (const auto& [id, reader] : std::exchange(readers_, {})) {
+    for (auto& [id, reader] : std::exchange(readers_, {})) {
       Update update;
       update.request = id;
       update.cached_tokens = reader.cached_tokens;
-      update.finish_reason = fault_ ? FinishReason::error : FinishReason::abort;
-      update.error = fault_.value_or("");
-      reader.outbox->post(std::move(update));
+      update.finish_reason = stats_.fault ? FinishReason::error : FinishReason::abort;
+      update.error = stats_.fault.value_or("");
+      reader.post(std::move(update));
     }
+  }
+
+  void settle(bool& outcome) {
+    const std::lock_guard lock(mutex_);
+    outcome = true;
+    settled_.notify_one();
   }
 
   // These belong to the loop's thread.
   Checks checks_;
+  double step_timeout_;
   Scheduler scheduler_;  // it owns the host memory that steps write logits to, so it outlives the executor
   std::unique_ptr<Executor> executor_;
+  std::optional<Watchdog> watchdog_;
 
   std::mutex mutex_;  // guards this group, and is never held during a step
   std::function<int64_t()> free_host_bytes_;
-  std::condition_variable wake_;
+  std::condition_variable wake_, settled_;
   Inbox inbox_;
   std::map<RequestId, Reader> readers_;  // of the requests that have not ended
   RequestId next_id_ = 0;
   Stats stats_;
   bool closing_ = false;
-  std::optional<std::string> fault_;
+  bool done_ = false, hung_ = false;  // the loop's thread
 
   std::mutex join_mutex_;
   std::thread thread_;
@@ -201,21 +263,38 @@ Engine::Engine(std::unique_ptr<Executor> executor, const Plan& plan, const Vocab
                std::function<int64_t()> free_host_bytes)
     : vocabulary_(vocabulary),
       session_len_(plan.session_len),
-      loop_(std::make_unique<Loop>(std::move(executor), plan, vocabulary, checks, std::move(free_host_bytes))) {}
+      loop_(std::make_shared<Loop>(std::move(executor), plan, vocabulary, checks, std::move(free_host_bytes))) {
+  loop_->start();
+}
 
 Engine::~Engine() {
   close();
-  if (home_.forked()) static_cast<void>(loop_.release());
+  if (home_.forked()) static_cast<void>(new std::shared_ptr<Loop>(std::move(loop_)));
 }
 
-RequestId Engine::submit(const Request& request, std::shared_ptr<Outbox> outbox) {
+RequestId Engine::submit(const Request& request, std::shared_ptr<Outbox> outbox, std::shared_ptr<Outbox> guide) {
   home_.refuse_fork();
-  require(outbox != nullptr, "a request needs an outbox");
-  return loop_->submit(make_job(request, vocabulary_, session_len_), std::move(outbox));
+  require(outbox != nullptr && outbox != guide, "a request needs an outbox, which is not its guide's");
+  require<RequestError>(!(guide && request.logits), "a request for logits samples nothing, and cannot be guided");
+  Job job = make_job(request, vocabulary_, session_len_);
+  job.guided = guide != nullptr;
+  return loop_->submit(std::move(job), std::move(outbox), std::move(guide));
 }
 
 void Engine::cancel(RequestId id) {
-  if (!home_.forked()) loop_->cancel(id);
+  if (!home_.forked()) loop_->order(id, [id](Scheduler& scheduler) { scheduler.cancel(id); });
+}
+
+void Engine::fail(RequestId id, std::string error) {
+  if (home_.forked()) return;
+  loop_->order(id, [id, error = std::move(error)](Scheduler& scheduler) { scheduler.fail(id, error); });
+}
+
+void Engine::allow(RequestId id, const uint32_t* words, int64_t count) {
+  if (home_.forked()) return;
+  loop_->order(id, [id, mask = make_mask(words, count, vocabulary_)](Scheduler& scheduler) mutable {
+    scheduler.allow(id, std::move(mask));
+  });
 }
 
 Stats Engine::stats() const {

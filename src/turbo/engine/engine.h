@@ -14,7 +14,8 @@
 namespace turbo {
 
 // Runs the forward loop on a thread of its own. Any thread may call any method, and only `close` waits for a step.
-// If the executor throws, every request ends with its message, and the engine takes no more.
+// If the executor throws, or hangs past the plan's step_timeout, that is a fault: every request ends with its message,
+// and the engine takes no more.
 // In a forked child `submit` and `stats` throw, and the rest do nothing, the destructor included.
 class Engine {
  public:
@@ -26,12 +27,17 @@ class Engine {
 
   // The request's updates go to `outbox`, and exactly one of them has a finish reason.
   // Throws as `make_job` does, DeviceError after a fault, and Error after `close`.
-  RequestId submit(const Request& request, std::shared_ptr<Outbox> outbox);
-  // Ignores a request that has ended.
+  // With a `guide`, its tokens and its finish reason go there too, and each sample waits for a call of `allow`.
+  RequestId submit(const Request& request, std::shared_ptr<Outbox> outbox, std::shared_ptr<Outbox> guide = nullptr);
+  // These three ignore a request that has ended.
   void cancel(RequestId id);
+  void fail(RequestId id, std::string error);
+  // Gives a guided request its next mask: once at first, and once after each token. Throws as `make_mask` does.
+  void allow(RequestId id, const uint32_t* words, int64_t count);
   // At least as new as any update that has been posted.
   Stats stats() const;
   // Ends every request with `abort`, stops the loop and destroys the executor. It may be called again.
+  // A loop that hangs is left behind, to destroy the executor if it ever comes back.
   void close();
 
  private:
@@ -40,7 +46,7 @@ class Engine {
   HomeProcess home_;
   Vocabulary vocabulary_;
   int session_len_;
-  std::unique_ptr<Loop> loop_;
+  std::shared_ptr<Loop> loop_;  // shared with its thread
 };
 
 }  // namespace turbo

@@ -26,6 +26,8 @@ void validate(const Settings& settings, const DeviceDescription& device) {
   const double fraction = settings.cache_max_entry_count.value_or(0.5);
   require(fraction > 0 && fraction < 1, "cache_max_entry_count: expected a fraction above 0 and below 1, found ",
           fraction);
+  require(settings.step_timeout > 0, "step_timeout: expected a number of seconds above 0, found ",
+          settings.step_timeout);
   require(device.free_bytes >= 0, "free_bytes: expected 0 or more, found ", device.free_bytes);
 }
 

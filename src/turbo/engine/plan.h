@@ -22,8 +22,9 @@ struct Settings {
   int tp = 1;
   int threads = 1;  // of each rank
   bool prefix_caching = true;
-  bool graphs = true;   // CUDA: replay decode steps
-  bool overlap = true;  // CUDA: prepare a step while the one before it runs
+  bool graphs = true;         // CUDA: replay decode steps
+  bool overlap = true;        // CUDA: prepare a step while the one before it runs
+  double step_timeout = 600;  // seconds, after which a step counts as hung
 };
 
 struct DeviceDescription {
@@ -58,6 +59,7 @@ struct Plan {
   int pages = 0;
   int steps_in_flight = 1;
   bool prefix_caching = true;
+  double step_timeout = Settings().step_timeout;
   std::vector<int> graph_sizes;  // ascending batch sizes; empty for no graphs
   OpLimits limits;
 };

@@ -179,6 +179,7 @@ class Planner {
     plan.tp = settings_.tp;
     plan.steps_in_flight = card_ && settings_.overlap ? 2 : 1;
     plan.prefix_caching = settings_.prefix_caching;
+    plan.step_timeout = settings_.step_timeout;
     return plan;
   }
 

@@ -75,6 +75,7 @@ void Rank::enqueue(const Step& step, const StepShape& shape) {
     if (samples_ && !sequence.history.empty()) upload_counts(sequence);
   }
   upload_tables(step, shape, flight);
+  if (samples_) upload_masks(step, flight);
   if (shape.sequences > 0) model_->run(shape);
   if (samples_) download_results(flight);
   stream_.record(flight.done);
@@ -97,6 +98,20 @@ void Rank::upload_tables(const Step& step, const StepShape& shape, Flight& fligh
   allocator_.use_on_host("launch", {"tables", staged, Access::write});
   const int64_t used = write_tables(step, shape, staged, flight.placements);
   copy(allocator_, model_->workspace().tables->first_rows(used), staged.first_rows(used), stream_);
+}
+
+void Rank::upload_masks(const Step& step, const Flight& flight) {
+  int rows = 0;
+  for (const Placement& placement : flight.placements) rows += placement.mask_row != kNoMask;
+  if (rows == 0) return;
+  const Tensor staged = flight.staging.masks->view(DType::i32, rows, mask_words(token_limit_));
+  allocator_.use_on_host("launch", {"masks", staged, Access::write});
+  for (size_t index = 0; index < step.sequences.size(); ++index) {
+    const TokenMask& mask = step.sequences[index].mask;
+    const int row = flight.placements[index].mask_row;
+    if (row != kNoMask) std::copy(mask.begin(), mask.end(), staged.row<uint32_t>(row));
+  }
+  copy(allocator_, model_->workspace().masks->view(DType::i32, rows, staged.columns), staged, stream_);
 }
 
 void Rank::download_results(const Flight& flight) {

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <bitset>
 #include <cmath>
 
 #include "turbo/core/error.h"
@@ -40,7 +41,7 @@ std::vector<int32_t> token_ids(const char* field, const std::vector<int64_t>& id
 }
 
 SampleRow sample_row(const Request& request, const Vocabulary& vocabulary) {
-  SampleRow row{};
+  SampleRow row = kGreedyRow;
   const double temperature = request.temperature;
   require<RequestError>(temperature == 0 || (temperature >= kSmallest && temperature <= kLargest),
                         "temperature: expected 0, or a number from ", kSmallest, " to ", kLargest, ", found ",
@@ -115,6 +116,34 @@ Job make_job(const Request& request, const Vocabulary& vocabulary, int session_l
       SamplingParams{sample_row(request, vocabulary), token_biases(request, job, vocabulary)});
   job.logprobs = request.logprobs.has_value();
   return job;
+}
+
+TokenMask make_mask(const uint32_t* words, int64_t count, const Vocabulary& vocabulary) {
+  const int64_t needed = mask_words(vocabulary.token_limit);
+  require<RequestError>(count >= needed, "mask: expected at least ", needed, " words for ", vocabulary.token_limit,
+                        " tokens, found ", count);
+  TokenMask mask(words, words + needed);
+  mask.back() &= ~0u >> (needed * kMaskWordBits - vocabulary.token_limit);
+  return mask;
+}
+
+std::shared_ptr<const SamplingParams> sampling_under(const TokenMask& mask,
+                                                     std::shared_ptr<const SamplingParams> sampling, int position) {
+  const std::vector<TokenBias>& biases = sampling->biases;
+  const auto too_early = [position](const TokenBias& bias) { return position < bias.until; };
+  if (std::none_of(biases.begin(), biases.end(), too_early)) return sampling;
+
+  int64_t left = 0;
+  for (const uint32_t word : mask) left += std::bitset<kMaskWordBits>(word).count();
+  for (const TokenBias& bias : biases) {
+    const bool masked_in =
+        bias.token < static_cast<int64_t>(mask.size()) * kMaskWordBits && allows(mask.data(), bias.token);
+    left -= masked_in && (too_early(bias) || bias.bias == -INFINITY);
+  }
+  if (left > 0) return sampling;
+  const auto lifted = std::make_shared<SamplingParams>(*sampling);
+  for (TokenBias& bias : lifted->biases) bias.until = 0;
+  return lifted;
 }
 
 }  // namespace turbo

@@ -54,11 +54,19 @@ struct Job {
   std::vector<int32_t> stop_ids;  // sorted
   std::shared_ptr<const SamplingParams> sampling;
   bool logprobs = false;
-  Logits logits;  // if it has values, they are to be filled, and nothing is sampled
+  bool guided = false;  // each sample waits for a mask
+  Logits logits;        // if it has values, they are to be filled, and nothing is sampled
 };
 
 // Throws RequestError, naming the field, or OutOfMemoryError if the host has no room for the logits.
 Job make_job(const Request& request, const Vocabulary& vocabulary, int session_len);
+
+// Drops the bits from token_limit on. Throws RequestError if there are too few words.
+TokenMask make_mask(const uint32_t* words, int64_t count, const Vocabulary& vocabulary);
+
+// What to sample with under a mask: `sampling`, less its minimum length if that bans all that the mask allows.
+std::shared_ptr<const SamplingParams> sampling_under(const TokenMask& mask,
+                                                     std::shared_ptr<const SamplingParams> sampling, int position);
 
 enum class FinishReason { stop, length, abort, error };
 
@@ -68,6 +76,7 @@ struct Update {
   // For each of `tokens`, if they were asked for: the best, best first, and then the chosen one.
   std::vector<std::vector<TokenLogprob>> logprobs;
   int cached_tokens = 0;                      // of the prompt
+  double queued_seconds = 0;                  // from `submit` to its first admission; 0 until then
   std::optional<FinishReason> finish_reason;  // on a request's last update
   std::string error;
   Logits logits;

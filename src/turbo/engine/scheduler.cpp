@@ -94,16 +94,37 @@ void Scheduler::add(RequestId id, Job job) {
   }
 }
 
-void Scheduler::cancel(RequestId id) {
+Scheduler::Sequence* Scheduler::find_open(RequestId id) {
   auto& sequences = running_.count(id) ? running_ : waiting_;
   const auto found = sequences.find(id);
-  if (found == sequences.end() || found->second.ended()) return;
-  found->second.update.finish_reason = FinishReason::abort;
-  report(found->second);
+  return found == sequences.end() || found->second.ended() ? nullptr : &found->second;
+}
+
+void Scheduler::cancel(RequestId id) {
+  Sequence* sequence = find_open(id);
+  if (!sequence) return;
+  sequence->update.finish_reason = FinishReason::abort;
+  report(*sequence);
+}
+
+void Scheduler::fail(RequestId id, std::string error) {
+  Sequence* sequence = find_open(id);
+  if (!sequence) return;
+  sequence->update.finish_reason = FinishReason::error;
+  sequence->update.error = std::move(error);
+  report(*sequence);
+}
+
+void Scheduler::allow(RequestId id, TokenMask mask) {
+  Sequence* sequence = find_open(id);
+  if (!sequence) return;
+  if (!sequence->lacks_mask() || sequence->steps_in_flight > 0) return fail(id, "a mask came that was not asked for");
+  sequence->mask = std::move(mask);
 }
 
 std::optional<Step> Scheduler::schedule() {
-  if (steps_in_flight() == plan_.steps_in_flight || !make_room_to_decode()) return std::nullopt;
+  if (steps_in_flight() == plan_.steps_in_flight) return std::nullopt;
+  if ((steps_in_flight() > 0 && mask_is_due()) || !make_room_to_decode()) return std::nullopt;
   Step step;
   Flight flight;
   add_decodes(step, flight);
@@ -112,7 +133,17 @@ std::optional<Step> Scheduler::schedule() {
   if (step.sequences.empty()) return std::nullopt;
   step.freed_pages = cache_.take_freed();
   flights_.push_back(std::move(flight));
+  ++steps_;
   return step;
+}
+
+// Whether a guided sequence would miss its second step in a row. That step is then not scheduled ahead, which gives
+// the mask as long as the step between takes. A slower mask gets no second chance.
+bool Scheduler::mask_is_due() const {
+  return std::any_of(running_.begin(), running_.end(), [this](const auto& entry) {
+    const Sequence& sequence = entry.second;
+    return sequence.lacks_mask() && sequence.will_decode() && sequence.last_step == steps_ - 2;
+  });
 }
 
 // Preempts until every decoding sequence can have the page for its next token. Steps in flight are committed first,
@@ -137,6 +168,7 @@ void Scheduler::preempt_youngest() {
 
 // A sequence gets the pages for all its tokens at once, and only if that leaves a page for each one that may grow.
 // So whatever is admitted can run for a while, and is not preempted just after its prefill.
+// A guided one needs its mask first, so a grammar that is slow to compile holds no slot.
 void Scheduler::admit() {
   const auto may_grow = [&](const Sequence& sequence, int pages) {
     return !sequence.ended() && pages < cache_.pages_for(sequence.position_limit);
@@ -145,8 +177,10 @@ void Scheduler::admit() {
   for (const auto& [id, sequence] : running_) {
     headroom += may_grow(sequence, static_cast<int>(sequence.table.pages.size()));
   }
-  while (!waiting_.empty() && !free_slots_.empty()) {
-    Sequence& sequence = waiting_.begin()->second;
+  for (auto next = waiting_.begin(); next != waiting_.end() && !free_slots_.empty();) {
+    const auto candidate = next++;
+    Sequence& sequence = candidate->second;
+    if (sequence.lacks_mask()) continue;
     const int pages = cache_.pages_for(sequence.length());
     const int shared = cache_.shared_pages(sequence.tokens, reusable_tokens(sequence));
     headroom += may_grow(sequence, pages);
@@ -155,7 +189,8 @@ void Scheduler::admit() {
     cache_.grow(sequence.table, sequence.length());
     sequence.slot = free_slots_.back();
     free_slots_.pop_back();
-    running_.insert(waiting_.extract(waiting_.begin()));
+    admitted_.push_back(candidate->first);
+    running_.insert(waiting_.extract(candidate));
   }
 }
 
@@ -211,7 +246,12 @@ StepSequence& Scheduler::enter(Sequence& sequence, int token_count, Step& step, 
   entry.start = sequence.scheduled;
   entry.prompt_length = sequence.prompt_length();
   if (sequence.prefilled) entry.sampling = sequence.job.sampling;
+  if (entry.sampling && sequence.job.guided) {
+    entry.mask = std::exchange(sequence.mask, {});
+    entry.sampling = sampling_under(entry.mask, entry.sampling, sequence.length());
+  }
   sequence.scheduled += token_count;
+  sequence.last_step = steps_;
   std::copy_n(sequence.table.pages.begin(), cache_.pages_for(sequence.scheduled), std::back_inserter(entry.pages));
   ++sequence.steps_in_flight;
   flight.members.push_back({&sequence, entry.sampling != nullptr});
@@ -300,6 +340,8 @@ void Scheduler::vacate(Sequence& sequence) {
 }
 
 std::vector<Update> Scheduler::take_updates() { return std::exchange(updates_, {}); }
+
+std::vector<RequestId> Scheduler::take_admitted() { return std::exchange(admitted_, {}); }
 
 Stats Scheduler::stats() const {
   Stats stats;

@@ -4,6 +4,7 @@
 #include <deque>
 #include <map>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "turbo/cache/page_cache.h"
@@ -21,25 +22,31 @@ struct Stats {
   int pages_in_use = 0;  // held by requests
   int pages_cached = 0;  // held only by the prefix index
   int64_t preemptions = 0;
+  std::optional<std::string> fault;  // why the engine has stopped
 };
 
-// Requests are admitted oldest first and preempted youngest first, so every running one is older than every waiting
-// one. The oldest is in every step until its last has been scheduled.
+// Requests are admitted oldest first and preempted youngest first, so the oldest is in every step until its last has
+// been scheduled. The exception is a guided one that lacks its mask: it is passed over, in the queue and in a step.
 class Scheduler {
  public:
   Scheduler(const Plan& plan, const Vocabulary& vocabulary, int page_tokens = kPageTokens);
 
   // Ids must ascend.
   void add(RequestId id, Job job);
-  // Ignores a request that has ended.
+  // These three ignore a request that has ended.
   void cancel(RequestId id);
+  void fail(RequestId id, std::string error);
+  // A guided request needs one mask at first, and one after each token. A mask out of turn fails its request.
+  void allow(RequestId id, TokenMask mask);
 
-  // The next step, or none if there is no work or a step in flight must be committed first.
+  // The next step, or none if there is no work, all of it waits for masks, or a step in flight must be committed first.
   std::optional<Step> schedule();
   // Takes the result of the oldest step in flight.
   void commit(StepResult result);
   // A request's last update appears only once its pages are back.
   std::vector<Update> take_updates();
+  // The requests that have been admitted since the last call, for the first time or after a preemption.
+  std::vector<RequestId> take_admitted();
 
   int steps_in_flight() const { return static_cast<int>(flights_.size()); }
   bool idle() const { return running_.empty() && waiting_.empty(); }
@@ -53,6 +60,7 @@ class Scheduler {
     std::vector<int32_t> tokens;  // the prompt, then what has been committed
     int position_limit = 0;       // the most tokens that it can ever have in the cache
     Update update;                // not yet handed out
+    TokenMask mask;               // for its next sample, until that is scheduled
 
     // The rest holds while it is running.
     int slot = 0;
@@ -60,12 +68,15 @@ class Scheduler {
     int scheduled = 0;       // tokens that are in the cache, or that a step in flight puts there
     bool prefilled = false;  // all of `tokens` has been scheduled, so its next token is on the device
     int steps_in_flight = 0;
+    int64_t last_step = 0;  // the number of the last that held it
 
     int length() const { return static_cast<int>(tokens.size()); }
     int prompt_length() const { return static_cast<int>(job.prompt.size()); }
     bool ended() const { return update.finish_reason.has_value(); }
     bool prefilling() const { return !ended() && !prefilled; }
-    bool decoding() const { return !ended() && prefilled && scheduled < position_limit; }
+    bool will_decode() const { return !ended() && prefilled && scheduled < position_limit; }
+    bool lacks_mask() const { return job.guided && mask.empty(); }
+    bool decoding() const { return will_decode() && !lacks_mask(); }
   };
 
   // A step that has been scheduled and not committed.
@@ -78,6 +89,8 @@ class Scheduler {
     std::vector<PageId> replaced_pages;  // that no table holds any more, and no later step reads
   };
 
+  Sequence* find_open(RequestId id);
+  bool mask_is_due() const;
   bool make_room_to_decode();
   void preempt_youngest();
   void admit();
@@ -101,6 +114,8 @@ class Scheduler {
   std::map<RequestId, Sequence> waiting_;
   std::deque<Flight> flights_;
   std::vector<Update> updates_;
+  std::vector<RequestId> admitted_;
+  int64_t steps_ = 0;  // scheduled so far
   int64_t preemptions_ = 0;
 };
 

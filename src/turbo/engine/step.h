@@ -3,15 +3,19 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "turbo/ops/sampling.h"
 
 namespace turbo {
 
+// The tokens that one sample may choose: [mask_words(token_limit)].
+using TokenMask = std::vector<uint32_t>;
+
 struct SamplingParams {
-  // The executor fills in `sequence`, `first_bias` and `bias_count`.
-  SampleRow row{0, 0, 0, 1, 0, 1, 0, 0, 0, 0, 0, 0, 0};
+  // The executor fills in `sequence`, `first_bias`, `bias_count` and `mask`.
+  SampleRow row = kGreedyRow;
   std::vector<TokenBias> biases;
 };
 
@@ -22,6 +26,7 @@ struct StepSequence {
   std::vector<int32_t> pages;   // enough for all positions up to its last token
   // Set if its last token is followed by a sample.
   std::shared_ptr<const SamplingParams> sampling;
+  TokenMask mask;  // of that sample; empty for none
   // For a penalized sequence's first sample in this slot: all its tokens so far, from which its counts are made.
   std::vector<int32_t> history;
   int prompt_length = 0;
@@ -53,6 +58,9 @@ class Executor {
   virtual void launch(const Step& step) = 0;
   // Waits for the oldest unfinished step.
   virtual StepResult finish() = 0;
+  // Called by another thread while `launch` or `finish` hangs, and does not block. It makes that call throw if it can,
+  // and returns what it knows of the cause, to follow a message.
+  virtual std::string abandon() { return ""; }
 };
 
 }  // namespace turbo

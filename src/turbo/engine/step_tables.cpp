@@ -20,7 +20,7 @@ void validate_indices(const char* what, const std::vector<int32_t>& indices, int
   validate_range(what, *least < 0 ? *least : *most, 0, count - 1);
 }
 
-void validate(const StepSequence& sequence, const Plan& plan) {
+void validate(const StepSequence& sequence, const Plan& plan, int token_limit) {
   const int64_t vocabulary = plan.limits.vocabulary;
   validate_range("a slot", sequence.slot, 0, plan.max_batch_size - 1);
   validate_range("a start", sequence.start, 0, plan.session_len - sequence.token_count());
@@ -31,6 +31,8 @@ void validate(const StepSequence& sequence, const Plan& plan) {
   validate_indices("a token id", sequence.tokens, vocabulary);
   validate_indices("a token id", sequence.history, vocabulary);
   if (!sequence.sampling) return;
+  const int64_t words = mask_words(token_limit);
+  if (!sequence.mask.empty()) validate_range("a number of mask words", sequence.mask.size(), words, words);
   validate_range("a number of logprobs", sequence.sampling->row.logprobs, 0, kMaxLogprobs);
   validate_range("a number of biases", sequence.sampling->biases.size(), 0, kMaxTokenBiases);
   for (const TokenBias& bias : sequence.sampling->biases) validate_range("a token id", bias.token, 0, vocabulary - 1);
@@ -54,7 +56,8 @@ class TableWriter {
     if (sequence.sampling) {
       placement.sample_row = samples_;
       placement.logprobs = sequence.sampling->row.logprobs;
-      add_sample(*sequence.sampling, sequences_ - 1);
+      if (!sequence.mask.empty()) placement.mask_row = masks_++;
+      add_sample(*sequence.sampling, sequences_ - 1, placement.mask_row);
     }
     return placement;
   }
@@ -67,7 +70,7 @@ class TableWriter {
   }
 
   void pad_samples(int count) {
-    while (samples_ < count) add_sample({}, kPadding);
+    while (samples_ < count) add_sample({}, kPadding, kNoMask);
   }
 
   const int32_t* end() const { return tables_.biases.row<int32_t>(biases_); }
@@ -79,9 +82,10 @@ class TableWriter {
   }
 
   // It samples after the last token so far.
-  void add_sample(const SamplingParams& sampling, int32_t sequence) {
+  void add_sample(const SamplingParams& sampling, int32_t sequence, int32_t mask_row) {
     SampleRow& row = *tables_.sample_rows.row<SampleRow>(samples_) = sampling.row;
     row.sequence = sequence;
+    row.mask = mask_row;
     row.first_bias = biases_;
     row.bias_count = sampling.biases.size();
     std::copy(sampling.biases.begin(), sampling.biases.end(), tables_.biases.row<TokenBias>(biases_));
@@ -90,7 +94,8 @@ class TableWriter {
   }
 
   StepTables tables_;
-  int32_t sequences_ = 0, tokens_ = 0, samples_ = 0, pages_ = 0, biases_;  // the next free row of each table
+  int32_t sequences_ = 0, tokens_ = 0, samples_ = 0, pages_ = 0, masks_ = 0,
+          biases_;  // the next free row of each table
 };
 
 }  // namespace
@@ -129,12 +134,12 @@ int64_t StepTables::capacity(const OpLimits& limits) {
   return limits.sequences * (kRecordColumns<BatchSequence> + sample) + limits.tokens + pages;
 }
 
-void validate(const Step& step, const Plan& plan) {
+void validate(const Step& step, const Plan& plan, int token_limit) {
   validate_range("a number of sequences", step.sequences.size(), 0, plan.max_batch_size);
   int64_t tokens = 0;
   for (const StepSequence& sequence : step.sequences) tokens += std::max<size_t>(sequence.tokens.size(), 1);
   validate_range("a number of tokens", tokens, 0, plan.step_tokens);
-  for (const StepSequence& sequence : step.sequences) validate(sequence, plan);
+  for (const StepSequence& sequence : step.sequences) validate(sequence, plan, token_limit);
   validate_indices("a page", step.freed_pages, plan.pages);
 }
 

@@ -48,10 +48,11 @@ struct Placement {
   int first_token = 0;
   int sample_row = kPadding;
   int logprobs = 0;
+  int mask_row = kNoMask;  // masks lie in a buffer of their own, without gaps
 };
 
 // Throws unless every count, token id, page and slot is within the plan, so that no kernel reads outside a buffer.
-void validate(const Step& step, const Plan& plan);
+void validate(const Step& step, const Plan& plan, int token_limit);
 
 // Writes a step into a block of host memory, padded up to `shape`, and a placement for each of its sequences.
 // Returns how many of the block's values are in use.

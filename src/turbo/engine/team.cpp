@@ -1,5 +1,6 @@
 #include "turbo/engine/team.h"
 
+#include <chrono>
 #include <utility>
 
 #include "turbo/core/error.h"
@@ -19,11 +20,16 @@ namespace {
 // collectives or does such things, never both. Between rounds, every collective has been joined by all or aborted.
 class Team : public Executor {
  public:
-  Team(Devices devices, const Plan& plan)
-      : devices_(std::move(devices)), group_(devices_.group.get()), plan_(plan), crew_(plan.tp), ranks_(plan.tp) {}
+  Team(Devices devices, const Plan& plan, int token_limit)
+      : devices_(std::move(devices)),
+        group_(devices_.group.get()),
+        plan_(plan),
+        token_limit_(token_limit),
+        crew_(plan.tp),
+        ranks_(plan.tp) {}
 
   ~Team() override {
-    const Group::Watch watch = watch_step();
+    const Group::Watch watch = watch_for_stall("closing");
     ranks_.clear();
   }
 
@@ -42,7 +48,7 @@ class Team : public Executor {
   void launch(const Step& step) override {
     require(leader().steps_in_flight() < plan_.steps_in_flight, "step: ", plan_.steps_in_flight,
             " are in flight already");
-    validate(step, plan_);
+    validate(step, plan_, token_limit_);
     step_round([&](int rank) { ranks_[rank]->launch(step); });
     for (size_t index = 0; index < step.sequences.size(); ++index) {
       const StepSequence& sequence = step.sequences[index];
@@ -60,6 +66,13 @@ class Team : public Executor {
       if (rank == 0) result = std::move(own);
     });
     return result;
+  }
+
+  std::string abandon() override {
+    if (!group_) return "";
+    std::string laggard = group_->laggard();
+    group_->abort("the step was abandoned");
+    return laggard;
   }
 
  private:
@@ -86,7 +99,7 @@ class Team : public Executor {
   }
 
   void load_rank(int rank, const ModelSpec& spec, WeightSource& source) {
-    ranks_[rank].emplace(backend(rank), group_ ? &group_->at(rank) : nullptr, plan_, spec.token_limit);
+    ranks_[rank].emplace(backend(rank), group_ ? &group_->at(rank) : nullptr, plan_, token_limit_);
     ranks_[rank]->load(spec, source);
     backend(rank).stream().synchronize();
   }
@@ -101,13 +114,13 @@ class Team : public Executor {
   }
 
   void warm_up(int size) {
-    const Group::Watch watch = watch_step();
+    const Group::Watch watch = watch_for_stall("warming up");
     round([&](int rank) { ranks_[rank]->warm_up(size); });
   }
 
   // A round that runs no collective, and leaves the devices idle.
   void prepare(const std::function<void(Rank&)>& work) {
-    const Group::Watch watch = watch_step();
+    const Group::Watch watch = watch_for_stall("preparing the kernels");
     round([&](int rank) {
       work(*ranks_[rank]);
       backend(rank).stream().synchronize();
@@ -128,11 +141,13 @@ class Team : public Executor {
     }
   }
 
-  Group::Watch watch_step() { return group_ ? group_->watch("a step", devices_.step_deadline) : nullptr; }
+  // For the work around the steps, which the engine watches itself. A short step_timeout must not cut off tuning.
+  Group::Watch watch_for_stall(const char* what) {
+    return group_ ? group_->watch(what, std::chrono::minutes(10)) : nullptr;
+  }
 
   // A failure names its rank. What an aborted step has computed is garbage, and may itself have made a rank throw.
   void step_round(const Work& work) {
-    const Group::Watch watch = watch_step();
     try {
       round(work);
     } catch (...) {
@@ -165,6 +180,7 @@ class Team : public Executor {
   Devices devices_;  // first, so that it goes after the ranks and their graphs
   Group* group_;
   const Plan plan_;
+  const int token_limit_;
   Crew crew_;
   std::vector<std::optional<Rank>> ranks_;
 };
@@ -188,7 +204,7 @@ std::unique_ptr<Executor> load_team(Devices devices, const ModelSpec& spec, cons
   require(static_cast<int>(devices.backends.size()) == plan.tp && connected == plan.tp, "tp: the plan is for ", plan.tp,
           " ranks, but ", devices.backends.size(), " are open and ", connected, " connected");
   require<OutOfMemoryError>(plan.fits, plan.refusal);
-  auto team = std::make_unique<Team>(std::move(devices), plan);
+  auto team = std::make_unique<Team>(std::move(devices), plan, spec.token_limit);
   team->start(spec, source);
   return team;
 }

@@ -1,7 +1,6 @@
 // The ranks of one model, as the one executor that the scheduler feeds.
 #pragma once
 
-#include <chrono>
 #include <memory>
 #include <vector>
 
@@ -24,8 +23,6 @@ struct Devices {
   std::unique_ptr<Group> group;  // none for a lone rank
   bool share_a_card = false;
   std::vector<check::Subject> subjects;  // each distinct device, for the start-up check
-  // A step takes seconds at most. One that takes this long waits for a rank that will never come.
-  std::chrono::milliseconds step_deadline = std::chrono::minutes(10);
 };
 
 // Checks the kernels that the model needs: a wrong one is a DeviceError.

@@ -28,10 +28,12 @@ Workspace::Workspace(const Plan& plan, int rank, const Needs& needs, DType activ
   if (rank != 0) return;
 
   logits = allocate("logits", DType::f32, sequences, vocabulary, Memory::device);
+  masks = allocate("masks", DType::i32, sequences, mask_words(vocabulary), Memory::device);
   counts = allocate("counts", DType::u16, sequences, vocabulary, Memory::device);
   chosen = allocate("chosen", DType::i32, sequences, kChosenColumns, Memory::device);
   best = allocate("best", DType::i32, sequences, kBestColumns, Memory::device);
   for (Staging& step : staging) {
+    step.masks = allocate("staged masks", DType::i32, sequences, mask_words(vocabulary), Memory::pinned);
     step.chosen = allocate("staged chosen", DType::i32, sequences, kChosenColumns, Memory::pinned);
     step.best = allocate("staged best", DType::i32, sequences, kBestColumns, Memory::pinned);
   }

@@ -16,7 +16,7 @@ struct Workspace {
 
   // The pinned memory of one step in flight.
   struct Staging {
-    Buffer tables, chosen, best;
+    Buffer tables, masks, chosen, best;
   };
 
   // Of the plan, it reads `limits`, `steps_in_flight` and `tp`. Only rank 0 samples, so it has the most.
@@ -30,8 +30,8 @@ struct Workspace {
   Buffer slots;                  // of BeginStep and Sample
   // With several ranks, [sequences, Needs::logit_columns] f32; on rank 0 there follow as many rows for each other rank.
   Buffer logit_shares;
-  Buffer logits;                // [sequences, vocabulary] f32
-  Buffer counts, chosen, best;  // of Sample
+  Buffer logits;                       // [sequences, vocabulary] f32
+  Buffer masks, counts, chosen, best;  // of Sample
   std::vector<Staging> staging;
   std::vector<Buffer> staged_counts;  // a pinned row of `counts` for each slot
 };

@@ -92,6 +92,9 @@ class Group {
   // Until the result is dropped, aborts the group with "<what> stalled ..." if no rank enters a collective for so long.
   [[nodiscard]] Watch watch(std::string what, std::chrono::milliseconds deadline);
 
+  // ", and rank 1 is behind the others" if it has entered fewer collectives; empty if none has.
+  std::string laggard() const;
+
   // Runs `work` on a new thread for each rank, bound to its device. The first to throw aborts the group, and its
   // exception is thrown here when all have ended.
   void on_each_rank(const std::function<void(int rank)>& work);

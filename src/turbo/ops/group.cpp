@@ -139,6 +139,8 @@ Group::Watch Group::watch(std::string what, std::chrono::milliseconds deadline) 
   return countdown;
 }
 
+std::string Group::laggard() const { return state_->laggard(); }
+
 void Group::on_each_rank(const std::function<void(int)>& work) {
   std::mutex mutex;
   std::exception_ptr first;

@@ -104,10 +104,10 @@ struct Attention {
 // Picks each row's next token, which will stand at position start + token_count of its sequence.
 //
 // Logprobs are the model's own: the log-softmax of the whole row as given, which must be finite. For the choice, ids
-// from token_limit on are dropped, then come `penalize` and the biases. Temperature 0 takes the largest. Otherwise a
-// token's weight is exp((logit - largest) / temperature), and three filters apply in turn, each keeping ties: the
-// top_k heaviest; the fewest heaviest that hold top_p of what is left; those of at least min_p. The winner has the
-// largest weight / -log1p(-race_uniform). The lowest id breaks every tie.
+// from token_limit on and those that the row's mask lacks are dropped, then come `penalize` and the biases.
+// Temperature 0 takes the largest. Otherwise a token's weight is exp((logit - largest) / temperature), and three
+// filters apply in turn, each keeping ties: the top_k heaviest; the fewest heaviest that hold top_p of what is left;
+// those of at least min_p. The winner has the largest weight / -log1p(-race_uniform). The lowest id breaks every tie.
 //
 // The slot then gets its new length and next token (0 after a failure), and its count if the row is penalized.
 // A padding row changes nothing.
@@ -116,6 +116,7 @@ struct Sample {
   int token_limit = 0;
   Tensor rows;       // [rows] SampleRow
   Tensor biases;     // [any] TokenBias
+  Tensor masks;      // [any, mask_words(token_limit)] i32
   Tensor sequences;  // Batch::sequences, after BeginStep
   Tensor slots;      // [slots] SlotState
   Tensor counts;     // [slots, vocabulary] u16

@@ -18,6 +18,16 @@ inline constexpr int32_t kNothingAllowed = -2;  // every token was banned
 inline constexpr uint16_t kInPrompt = 0x8000;
 inline constexpr uint16_t kCountMask = 0x7fff;
 
+// A mask has a bit for each token, which is set if the token is allowed: bit t % 32 of word t / 32.
+inline constexpr int kMaskWordBits = 32;
+inline constexpr int32_t kNoMask = -1;
+
+constexpr int64_t mask_words(int64_t tokens) { return ceil_div(tokens, kMaskWordBits); }
+
+TURBO_HOST_DEVICE inline bool allows(const uint32_t* mask, int32_t token) {
+  return mask[token / kMaskWordBits] >> token % kMaskWordBits & 1;
+}
+
 struct TokenBias {
   int32_t token;  // distinct within a row
   float bias;     // finite, or -infinity
@@ -38,12 +48,16 @@ struct SampleRow {
   int32_t first_bias;  // in Sample::biases
   int32_t bias_count;
   int32_t logprobs;  // how many of the best tokens to report
+  int32_t mask;      // its row of Sample::masks, or kNoMask
 
   // Only then are the slot's counts read and advanced.
   TURBO_HOST_DEVICE bool penalized() const {
     return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0;
   }
 };
+
+// The argmax, with everything else off.
+inline constexpr SampleRow kGreedyRow{0, 0, 0, 1, 0, 1, 0, 0, 0, 0, 0, 0, 0, kNoMask};
 
 struct TokenLogprob {
   int32_t token;

@@ -50,9 +50,9 @@ std::vector<Use> uses(const Attention& op) {
 }
 
 std::vector<Use> uses(const Sample& op) {
-  return {{"logits", op.logits, kWrite},      {"rows", op.rows, kRead},    {"biases", op.biases, kRead},
-          {"sequences", op.sequences, kRead}, {"slots", op.slots, kWrite}, {"counts", op.counts, kWrite},
-          {"chosen", op.chosen, kWrite},      {"best", op.best, kWrite}};
+  return {{"logits", op.logits, kWrite}, {"rows", op.rows, kRead},           {"biases", op.biases, kRead},
+          {"masks", op.masks, kRead},    {"sequences", op.sequences, kRead}, {"slots", op.slots, kWrite},
+          {"counts", op.counts, kWrite}, {"chosen", op.chosen, kWrite},      {"best", op.best, kWrite}};
 }
 
 }  // namespace

@@ -113,6 +113,7 @@ class Validator {
     tensor("logits", op.logits, DType::f32, rows, vocabulary, Layout::logits);
     records<SampleRow>("rows", op.rows, rows);
     records<TokenBias>("biases", op.biases, op.biases.rows);
+    tensor("masks", op.masks, DType::i32, op.masks.rows, mask_words(op.token_limit));
     records<BatchSequence>("sequences", op.sequences, op.sequences.rows);
     records<SlotState>("slots", op.slots, op.slots.rows);
     tensor("counts", op.counts, DType::u16, op.slots.rows, vocabulary);

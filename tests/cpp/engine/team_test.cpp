@@ -34,10 +34,9 @@ class TeamTest : public testing::TestWithParam<Ranks> {
   }
 
   // A request for three tokens, of which the second and third replay a graph on a card.
-  Answer answer_with(Site site, int rank, int passes, std::chrono::milliseconds deadline = std::chrono::minutes(5)) {
+  Answer answer_with(Site site, int rank, int passes) {
     faults.plant(site, -1, 0);
     Devices devices = open_faulty_devices(GetParam(), Checks::on, faults);
-    devices.step_deadline = deadline;
     Engine engine(load_team(std::move(devices), model.spec(), plan, model), plan,
                   {model.spec().vocabulary, model.spec().token_limit}, Checks::on);
     faults.plant(site, rank, passes);
@@ -107,9 +106,14 @@ TEST_P(TeamTest, AFailureWhileWarmingUpOrCapturingIsThrownAndLeaksNothing) {
 
 TEST_P(TeamTest, ARankThatNeverComesEndsTheStepAtItsDeadline) {
   if (ranks == 1) GTEST_SKIP() << "a lone rank waits for nobody";
-  const Answer answer = answer_with(Site::stall, 1, 1, std::chrono::seconds(on_cuda ? 5 : 2));
-  EXPECT_EQ(answer.error.rfind("a step stalled", 0), 0u) << answer.error;
+  plan.step_timeout = on_cuda ? 5 : 2;
+  const Answer answer = answer_with(Site::stall, 1, 1);
+  const std::string message = concat("a step did not finish within step_timeout (", plan.step_timeout, " s)");
+  EXPECT_EQ(answer.error.rfind(message, 0), 0u) << answer.error;
   EXPECT_TRUE(answer.tokens.empty());
+  // The engine has not waited for its loop, which frees everything once the ranks are released.
+  for (int naps = 0; faults.held > 0 && naps < 30'000; ++naps)
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
   EXPECT_EQ(faults.held, 0);
 }
 

@@ -104,6 +104,10 @@ int32_t choose(const Kernels& kernels, const Sample& op, const SampleRow& row, c
     if (bias.token >= tokens) continue;
     x[bias.token] = position < bias.until || bias.bias == -INFINITY ? -INFINITY : x[bias.token] + bias.bias;
   }
+  if (row.mask != kNoMask) {
+    const uint32_t* mask = op.masks.row<uint32_t>(row.mask);
+    for (int token = 0; token < tokens; ++token) x[token] = allows(mask, token) ? x[token] : -INFINITY;
+  }
 
   const float largest = kernels.largest(x, tokens);
   if (largest == -INFINITY) return kNothingAllowed;

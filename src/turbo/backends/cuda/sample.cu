@@ -5,8 +5,8 @@
 // tokens above some score, so if the winner is not kept, nor is any token at or below its score, and the race is run
 // again among the rest. Those passes skip each group whose best score is too low, which is nearly all of them.
 //
-// A score is a logit after penalties and biases. Scores are worked out anew in each pass, and must come out the same,
-// so this file is built without fused multiply-adds.
+// A score is a logit after penalties, biases and the mask. Scores are worked out anew in each pass, and must come out
+// the same, so this file is built without fused multiply-adds.
 #include <cfloat>
 
 #include "turbo/backends/cuda/kernels.h"
@@ -43,9 +43,10 @@ struct Summary {
 struct Tables {
   const float* logits;
   int64_t stride;
-  int vocabulary, token_limit, groups;
+  int vocabulary, token_limit, groups, mask_words;
   const SampleRow* rows;
   const TokenBias* biases;
+  const uint32_t* masks;
   const BatchSequence* sequences;
   SlotState* slots;
   uint16_t* counts;
@@ -79,6 +80,7 @@ struct Row {
     groups = tables.groups;
     logits = tables.logits + index * tables.stride;
     biases = tables.biases + settings.first_bias;
+    mask = settings.mask == kNoMask ? nullptr : tables.masks + int64_t{settings.mask} * tables.mask_words;
     counts = settings.penalized() ? tables.counts + int64_t{slot} * tables.vocabulary : nullptr;
     summaries = tables.summaries + int64_t{index} * groups;
   }
@@ -108,6 +110,12 @@ struct Row {
         }
       }
     }
+    if (mask) {
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) {
+        if (token_at(group, i) < token_limit && !allows(mask, token_at(group, i))) values[i] = kBanned;
+      }
+    }
   }
 
   // A tiny repetition penalty can make the largest score infinite.
@@ -124,7 +132,8 @@ struct Row {
   int token_limit, groups;
   const float* logits;
   const TokenBias* biases;
-  uint16_t* counts;  // null unless the row is penalized
+  const uint32_t* mask;  // or null
+  uint16_t* counts;      // null unless the row is penalized
   Summary* summaries;
 };
 
@@ -338,8 +347,10 @@ void launch(const Sample& op, const Launcher& launcher) {
                       vocabulary,
                       op.token_limit,
                       groups,
+                      static_cast<int>(op.masks.columns),
                       op.rows.as<SampleRow>(),
                       op.biases.as<TokenBias>(),
+                      op.masks.as<uint32_t>(),
                       op.sequences.as<BatchSequence>(),
                       op.slots.as<SlotState>(),
                       op.counts.as<uint16_t>(),

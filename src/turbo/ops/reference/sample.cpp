@@ -75,6 +75,9 @@ void adjust(const Sample& op, const SampleRow& row, int32_t slot, int32_t positi
     if (bias.token >= op.token_limit) continue;
     scores[bias.token] = position < bias.until || bias.bias == kBanned ? kBanned : scores[bias.token] + bias.bias;
   }
+  for (int token = 0; row.mask != kNoMask && token < op.token_limit; ++token) {
+    if (!allows(op.masks.row<uint32_t>(row.mask), token)) scores[token] = kBanned;
+  }
 }
 
 TokenLogprob sample_row(const Sample& op, int64_t index, int32_t slot, int32_t position) {
