@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import http.client
 import json
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -137,3 +139,25 @@ def saying(engine, text):
         yield prompts
     finally:
         del engine._job
+
+
+def endless(path="/v1/completions", **fields):
+    """The path and body of a request that goes on until it is stopped."""
+    prompt = {"messages": [{"role": "user", "content": "Hi"}]} if "chat" in path else {"prompt": "Hi"}
+    return path, {**prompt, "ignore_eos": True, "temperature": 0, **fields}
+
+
+def send_raw(client, path, body):
+    """Sends a request on a connection of its own, and returns the socket with nothing read."""
+    data = json.dumps(body).encode()
+    connection = socket.create_connection(client.address, timeout=60)
+    head = f"POST {path} HTTP/1.1\r\nhost: x\r\ncontent-type: application/json\r\ncontent-length: {len(data)}\r\n\r\n"
+    connection.sendall(head.encode() + data)
+    return connection
+
+
+def read_raw(connection):
+    """The status and text of the answer on a socket."""
+    response = http.client.HTTPResponse(connection)
+    response.begin()
+    return response.status, response.read().decode()
