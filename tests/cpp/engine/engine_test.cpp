@@ -164,6 +164,94 @@ TEST(Engine, AFaultAtAnyCallFailsEveryRequestWithItsMessage) {
   }
 }
 
+// What a hook holds. It tells when the executor has gone, and can hold that up.
+struct Witness {
+  ~Witness() {
+    if (release.valid()) release.wait();
+    gone.set_value();
+  }
+
+  std::shared_future<void> release;
+  std::promise<void> gone;
+};
+
+TEST(Engine, AStepThatHangsFailsEveryRequestAndIsLeftBehind) {
+  for (const int hanging_call : {0, 2}) {  // a launch and a finish
+    Plan plan = roomy_plan();
+    plan.max_batch_size = 2;
+    plan.step_timeout = 0.25;
+    std::promise<void> release;
+    auto witness = std::make_shared<Witness>();
+    const std::future<void> gone = witness->gone.get_future();
+    auto engine = start(plan, [=, held = std::move(witness), gate = release.get_future().share(), calls = 0]() mutable {
+      if (calls++ == hanging_call) gate.wait();
+    });
+    Client client;
+    RequestId accepted = 0;
+    try {
+      for (; accepted < 4; ++accepted) engine->submit(endless_request(), client.outbox);
+    } catch (const DeviceError&) {
+      // This thread was slower than the watchdog.
+    }
+    const std::string message = "a step did not finish within step_timeout (0.25 s)";
+    for (RequestId id = 0; id < accepted; ++id) {
+      EXPECT_EQ(client.await(id).finish_reason, FinishReason::error);
+      EXPECT_EQ(client.await(id).error, message);
+    }
+    EXPECT_EQ(engine->stats().fault, message);
+    EXPECT_TRUE(throws<DeviceError>([&] { engine->submit(endless_request(), client.outbox); }, message));
+    engine->close();
+    engine.reset();
+    release.set_value();
+    gone.wait();
+    EXPECT_FALSE(readable(*client.outbox));
+  }
+}
+
+TEST(Engine, ReadersHearOfAFaultThoughTheExecutorCannotBeDestroyed) {
+  Plan plan = roomy_plan();
+  plan.step_timeout = 1;
+  std::promise<void> release;
+  auto witness = std::make_shared<Witness>();
+  witness->release = release.get_future().share();
+  const std::future<void> gone = witness->gone.get_future();
+  auto engine = start(plan, [held = std::move(witness)] { throw std::logic_error("the card fell off the bus"); });
+  Client client;
+  EXPECT_EQ(engine->stats().fault, std::nullopt);
+  EXPECT_EQ(client.await(engine->submit(endless_request(), client.outbox)).error, "the card fell off the bus");
+  engine->close();
+  EXPECT_EQ(engine->stats().fault, "the card fell off the bus");
+  engine.reset();
+  release.set_value();
+  gone.wait();
+}
+
+TEST(Engine, TheTimeInTheQueueEndsAtTheFirstAdmission) {
+  using std::chrono::steady_clock;
+  const auto seconds_since = [](steady_clock::time_point then) {
+    return std::chrono::duration<double>(steady_clock::now() - then).count();
+  };
+  Plan plan = roomy_plan();
+  plan.max_batch_size = 1;
+  const auto engine = start(plan);
+  Client client;
+  const steady_clock::time_point first_call = steady_clock::now();
+  const RequestId running = engine->submit(endless_request(), client.outbox);
+  const RequestId waiting = engine->submit(plain_request(3, 5), client.outbox);
+  const RequestId never_admitted = engine->submit(endless_request(), client.outbox);
+  const steady_clock::time_point queued = steady_clock::now();
+  client.await_tokens(running, 1);
+  const double until_first_token = seconds_since(first_call);
+  engine->cancel(never_admitted);
+  client.await_tokens(running, client.answers[running].tokens.size() + 100);
+  const double blocked = seconds_since(queued);
+  engine->cancel(running);
+  EXPECT_GT(client.await(running).queued_seconds, 0);
+  EXPECT_LE(client.await(running).queued_seconds, until_first_token);
+  EXPECT_GE(client.await(waiting).queued_seconds, blocked);
+  EXPECT_EQ(client.await(never_admitted).queued_seconds, 0);
+}
+
 TEST(Engine, SurvivesAnExceptionOfAnyType) {
   const auto engine = start(roomy_plan(), [] { throw 7; });
   Client client;

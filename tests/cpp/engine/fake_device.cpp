@@ -26,7 +26,7 @@ uint64_t count_of(int32_t token, bool in_prompt) { return mix_bits(2 * token + 1
 float logit_of(uint64_t context, int token) { return static_cast<float>(mix_bits(context + token) % 1000); }
 
 SequenceResult sample(uint64_t context, uint64_t counts, int position, int prompt_length,
-                      const SamplingParams& sampling) {
+                      const SamplingParams& sampling, uint32_t mask) {
   const SampleRow& row = sampling.row;
   if (context == kNan) return {{{kNotFinite, 0}}, {}};
   if (row.seed_low == kStraySeed && position == prompt_length + 2) return {{{kFakeVocabulary.token_limit, 0}}, {}};
@@ -36,7 +36,7 @@ SequenceResult sample(uint64_t context, uint64_t counts, int position, int promp
     const auto bans = [&](const TokenBias& bias) {
       return bias.token == token && (bias.bias < -1e30f || position < bias.until);
     };
-    if (std::any_of(sampling.biases.begin(), sampling.biases.end(), bans)) continue;
+    if (!(mask >> token & 1) || std::any_of(sampling.biases.begin(), sampling.biases.end(), bans)) continue;
     SequenceResult result{{{token, -logit_of(context, token)}}, {}};
     if (row.logprobs > 0) result.best.emplace_back();
     for (int best = 0; best < row.logprobs; ++best) result.best[0].push_back({best, -logit_of(context, best)});
@@ -124,7 +124,8 @@ SequenceResult FakeDevice::run(const StepSequence& sequence) {
   for (int i = 0; i < static_cast<int>(sequence.history.size()); ++i) {
     slot.counts += count_of(sequence.history[i], i < sequence.prompt_length);
   }
-  SequenceResult result = sample(context, slot.counts, slot.length, sequence.prompt_length, *sequence.sampling);
+  SequenceResult result = sample(context, slot.counts, slot.length, sequence.prompt_length, *sequence.sampling,
+                                 sequence.mask.empty() ? ~0u : sequence.mask[0]);
   slot.next_token = std::max(result.tokens[0].token, 0);
   slot.counts += count_of(*slot.next_token, false);
   return result;
@@ -142,9 +143,19 @@ void Answer::add(const Update& update) {
   finish_reason = update.finish_reason;
   error = update.error;
   cached_tokens = update.cached_tokens;
+  queued_seconds = update.queued_seconds;
 }
 
-Answer solo_answer(const Request& request, int session_len) {
+uint32_t fake_mask(const Request& request, const std::vector<int32_t>& answer) {
+  static_assert(mask_words(kFakeVocabulary.token_limit) == 1);
+  uint64_t state = mix_bits(request.prompt.size());
+  for (const int32_t token : answer) state = mix_bits(state + token + 1);
+  if (state % 8 == 0 && !request.stop_ids.empty()) return 1u << request.stop_ids[0];
+  if (state % 16 == 1 && request.seed > 0) return 0;
+  return state >> 32;
+}
+
+Answer solo_answer(const Request& request, int session_len, bool guided) {
   const Job job = make_job(request, kFakeVocabulary, session_len);
   const int prompt_length = static_cast<int>(job.prompt.size());
   Answer answer;
@@ -163,7 +174,13 @@ Answer solo_answer(const Request& request, int session_len) {
   if (request.seed == kCorruptingSeed) context = kNan;
 
   for (int i = 0; i < job.max_new_tokens && !answer.finish_reason; ++i) {
-    const SequenceResult result = sample(context, counts, prompt_length + i, prompt_length, *job.sampling);
+    const uint32_t mask = guided ? fake_mask(request, answer.tokens) : ~0u;
+    SamplingParams sampling = *job.sampling;
+    SequenceResult result = sample(context, counts, prompt_length + i, prompt_length, sampling, mask);
+    if (guided && result.tokens[0].token == kNothingAllowed) {
+      for (TokenBias& bias : sampling.biases) bias.until = 0;
+      result = sample(context, counts, prompt_length + i, prompt_length, sampling, mask);
+    }
     const TokenLogprob chosen = result.tokens[0];
     if (chosen.token < 0 || chosen.token >= kFakeVocabulary.token_limit) {
       answer.finish_reason = FinishReason::error;

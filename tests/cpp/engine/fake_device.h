@@ -52,12 +52,16 @@ struct Answer {
   std::optional<FinishReason> finish_reason;
   std::string error;
   int cached_tokens = 0;
+  double queued_seconds = 0;
 
   void add(const Update& update);
 };
 
+// A fake grammar's mask after these tokens of an answer. Some allow one token only, and a few none.
+uint32_t fake_mask(const Request& request, const std::vector<int32_t>& answer);
+
 // The fake model's answer, worked out with no pages, slots or steps.
-Answer solo_answer(const Request& request, int session_len);
+Answer solo_answer(const Request& request, int session_len, bool guided = false);
 
 // A greedy request. Those with the same `flavour` share a prefix.
 Request plain_request(int prompt_length, int max_new_tokens, int flavour = 0);

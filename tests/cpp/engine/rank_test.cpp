@@ -257,6 +257,51 @@ TEST_P(RankTest, ResultsKeepTheOrderOfAMixedStep) {
   for (size_t index = 1; index < best.size(); ++index) EXPECT_GE(best[index - 1].logprob, best[index].logprob);
 }
 
+TEST_P(RankTest, EachSampleObeysItsOwnMaskAndASequenceMaySitStepsOut) {
+  TinyModel model;
+  const auto rank = load(model);
+  const auto forced = [](int slot, int position) { return (61 * slot + 29 * position) % kTokenLimit; };
+  // Slot 0 is free. The others are each allowed one token, and slot 2 sits out every other step.
+  std::vector<Tokens> tokens = {random_tokens(9, 0), random_tokens(1, 1), random_tokens(5, 2)};
+  const Tokens free_prompt = tokens[0];
+  std::vector<int> lengths = {9, 1, 5};
+  std::vector<std::vector<TokenLogprob>> answers(3);
+  constexpr int kSteps = 5;
+  for (int launched = 0, finished = 0; finished < kSteps;) {
+    if (launched < kSteps && launched - finished < plan.steps_in_flight) {
+      Step step;
+      for (int slot = 0; slot < 3 - launched % 2; ++slot) {
+        StepSequence& sequence =
+            step.sequences.emplace_back(launched == 0 ? sequence_in(slot, 0, tokens[slot], SamplingParams{})
+                                                      : sequence_in(slot, lengths[slot]++, {}, SamplingParams{}));
+        if (slot == 0) continue;
+        const int32_t token = tokens[slot].emplace_back(forced(slot, lengths[slot]));
+        sequence.mask.resize(mask_words(kTokenLimit));
+        sequence.mask[token / 32] = 1u << token % 32;
+      }
+      rank->launch(step);
+      ++launched;
+    } else {
+      const StepResult result = rank->finish();
+      for (size_t slot = 0; slot < result.size(); ++slot) answers[slot].push_back(result[slot].tokens.at(0));
+      ++finished;
+    }
+  }
+
+  expect_oracle_answer(model, free_prompt, answers[0]);
+  for (const int slot : {1, 2}) {
+    const std::vector<double> logits = naive_logits(model, tokens[slot]);
+    size_t position = tokens[slot].size() - answers[slot].size();
+    for (const auto& [token, logprob] : answers[slot]) {
+      const double* row = &logits[(position - 1) * kVocabulary];
+      double total = 0;
+      for (int id = 0; id < kVocabulary; ++id) total += std::exp(row[id]);
+      ASSERT_EQ(token, tokens[slot][position++]);
+      EXPECT_NEAR(logprob, row[token] - std::log(total), 2 * tolerance(logits, model.spec()));
+    }
+  }
+}
+
 TEST_P(RankTest, PenaltiesCountWhatWasGeneratedInThisSlotAndNothingElse) {
   TinyModel model;
   const auto rank = load(model);
@@ -307,6 +352,7 @@ TEST_P(RankTest, AStepOutsideThePlanNeverReachesTheDevice) {
       [](Step&, StepSequence& s) { s.start = INT32_MAX; },
       [](Step&, StepSequence& s) { s.tokens.resize(120); },
       [](Step&, StepSequence& s) { s = sequence_in(0, 0, {1}, SamplingParams{{}, {{kVocabulary, 1, 0}}}); },
+      [](Step&, StepSequence& s) { s = sequence_in(0, 0, {1}, SamplingParams{}), s.mask.resize(kVocabulary); },
       [](Step& step, StepSequence&) { step.freed_pages = {-1}; },
       [](Step& step, StepSequence&) { step.sequences.resize(7, sequence_in(0, 0, {1})); },
   };
@@ -334,6 +380,7 @@ TEST_P(RankTest, ThePlanIsExactlyWhatIsAllocatedEvenUnderTheWorstStep) {
   Step fullest{{sequence_in(0, 0, random_tokens(plan.prefill_chunk), sampling)}, {}};
   for (int slot = 1; slot < plan.max_batch_size; ++slot)
     fullest.sequences.push_back(sequence_in(slot, 0, {1}, sampling));
+  for (StepSequence& sequence : fullest.sequences) sequence.mask.assign(mask_words(kTokenLimit), ~0u);
   for (const SequenceResult& result : run(*rank, fullest)) EXPECT_GE(result.tokens.at(0).token, 0);
 
   const int64_t planned = plan.weights_bytes + plan.workspace_bytes + plan.cache_bytes;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <vector>
 
 #include "engine/fake_device.h"
@@ -12,17 +13,27 @@ struct Rig {
   Rig(const Plan& given, int page_tokens)
       : plan(given), scheduler(plan, kFakeVocabulary, page_tokens), device(plan, page_tokens) {}
 
-  RequestId add(const Request& request) {
+  RequestId add(const Request& request, bool with_guide = false) {
     const auto id = static_cast<RequestId>(requests.size());
     requests.push_back(request);
     answers.emplace_back();
-    scheduler.add(id, make_job(request, kFakeVocabulary, plan.session_len));
+    Job job = make_job(request, kFakeVocabulary, plan.session_len);
+    job.guided = with_guide;
+    guided.push_back(with_guide);
+    if (with_guide) owed_masks.insert(id);
+    scheduler.add(id, std::move(job));
     collect();
     return id;
   }
 
   void cancel(RequestId id) {
     scheduler.cancel(id);
+    collect();
+  }
+
+  void allow(RequestId id) {
+    owed_masks.erase(id);
+    scheduler.allow(id, {fake_mask(requests[id], answers[id].tokens)});
     collect();
   }
 
@@ -44,24 +55,30 @@ struct Rig {
     return launched;
   }
 
-  // As the forward loop does. Returns the steps.
+  // As the forward loop does, with masks that come as late as they can. Returns the steps.
   std::vector<Step> run() {
     std::vector<Step> steps;
     while (!scheduler.idle()) {
       if (std::optional<Step> launched = launch()) {
         steps.push_back(std::move(*launched));
-      } else {
+      } else if (scheduler.steps_in_flight() > 0) {
         commit();
+      } else {
+        allow(*owed_masks.begin());
       }
     }
     scheduler.audit();
     return steps;
   }
 
-  Answer solo(RequestId id) const { return solo_answer(requests[id], plan.session_len); }
+  Answer solo(RequestId id) const { return solo_answer(requests[id], plan.session_len, guided[id]); }
 
   void collect() {
-    for (const Update& update : scheduler.take_updates()) answers[update.request].add(update);
+    for (const Update& update : scheduler.take_updates()) {
+      answers[update.request].add(update);
+      if (guided[update.request]) owed_masks.insert(update.request);
+      if (update.finish_reason) owed_masks.erase(update.request);
+    }
   }
 
   Plan plan;
@@ -69,6 +86,8 @@ struct Rig {
   FakeDevice device;
   std::vector<Request> requests;
   std::vector<Answer> answers;
+  std::vector<bool> guided;
+  std::set<RequestId> owed_masks;
 };
 
 }  // namespace turbo::test

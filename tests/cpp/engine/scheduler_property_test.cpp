@@ -1,4 +1,4 @@
-// Random plans, arrivals, cancellations and failures in a tiny pool. The fake device throws on any misuse.
+// Random plans, arrivals, masks, cancellations and failures in a tiny pool. The fake device throws on any misuse.
 #include <gtest/gtest.h>
 
 #include <random>
@@ -59,16 +59,19 @@ Request random_request(Random& random, const Rig& rig) {
 struct Coverage {
   int64_t preemptions = 0;
   int cache_hits = 0;
+  int early_stops = 0;  // where the grammar overruled a minimum length
+  int sleeps = 0;       // with nothing to do but wait for a mask
   std::map<FinishReason, int> endings;
 };
 
 // Counts the steps that pass while a request is the oldest. It is in each of them and is never preempted, so it needs
 // at most one for each token that it has yet to run, besides those that were in flight before it and after its end.
+// A guided one waits for its masks, so it is not counted.
 class ProgressWatch {
  public:
   void before_commit(const Rig& rig) {
     while (rig.answers[oldest_].finish_reason) ++oldest_;
-    if (oldest_ != watched_) {
+    if (oldest_ != watched_ || rig.guided[oldest_]) {
       watched_ = oldest_;
       allowance_ = rig.requests[oldest_].prompt.size() + rig.solo(oldest_).tokens.size() + 2 * rig.plan.steps_in_flight;
     }
@@ -99,7 +102,7 @@ void expect_solo_answer(const Rig& rig, RequestId id, bool cancelled) {
   EXPECT_LT(answer.cached_tokens, static_cast<int>(rig.requests[id].prompt.size()));
 }
 
-void run_at_random(uint64_t seed, Coverage& coverage) {
+void run_at_random(uint64_t seed, bool with_guides, Coverage& coverage) {
   constexpr int kRequests = 40;
   Random random(seed);
   const int page_tokens = random.between(1, 4);
@@ -109,7 +112,13 @@ void run_at_random(uint64_t seed, Coverage& coverage) {
   ProgressWatch watch;
 
   while (rig.requests.size() < kRequests || !rig.scheduler.idle()) {
-    if (rig.requests.size() < kRequests && random.one_in(arrival_gap)) rig.add(random_request(random, rig));
+    if (rig.requests.size() < kRequests && random.one_in(arrival_gap)) {
+      const Request request = random_request(random, rig);
+      rig.add(request, with_guides && !request.logits && random.one_in(2));
+    }
+    for (const RequestId id : std::set(rig.owed_masks)) {
+      if (random.one_in(1 + id % 3 * 4)) rig.allow(id);
+    }
     if (!rig.requests.empty() && random.one_in(8)) {
       const RequestId id = random.between(0, static_cast<int>(rig.requests.size()) - 1);
       cancelled.insert(id);
@@ -117,7 +126,14 @@ void run_at_random(uint64_t seed, Coverage& coverage) {
     }
     const bool in_flight = rig.scheduler.steps_in_flight() > 0;
     if ((in_flight && random.one_in(5)) || !rig.launch()) {
-      ASSERT_TRUE(in_flight || rig.scheduler.idle()) << "requests wait, but nothing runs";
+      const Stats stats = rig.scheduler.stats();
+      if (!in_flight && !rig.scheduler.idle()) {
+        // The forward loop would sleep now. A request that has its mask may wait only for room that others hold.
+        ++coverage.sleeps;
+        ASSERT_GE(static_cast<int>(rig.owed_masks.size()), stats.running > 0 ? stats.running : stats.waiting)
+            << "requests wait, but nothing runs";
+        ASSERT_FALSE(rig.launch()) << "there was work, and the loop would have slept through it";
+      }
       if (in_flight) {
         ASSERT_NO_FATAL_FAILURE(watch.before_commit(rig));
         rig.commit();
@@ -132,22 +148,37 @@ void run_at_random(uint64_t seed, Coverage& coverage) {
   for (RequestId id = 0; id < kRequests; ++id) {
     expect_solo_answer(rig, id, cancelled.count(id) > 0);
     coverage.cache_hits += rig.answers[id].cached_tokens > 0;
+    const Answer& answer = rig.answers[id];
+    coverage.early_stops += answer.finish_reason == FinishReason::stop &&
+                            static_cast<int64_t>(answer.tokens.size()) <= rig.requests[id].min_new_tokens;
     ++coverage.endings[rig.answers[id].finish_reason.value()];
   }
   coverage.preemptions += rig.scheduler.stats().preemptions;
 }
 
-TEST(SchedulerProperty, EveryAnswerIsItsSoloAnswerAndEveryPageComesBack) {
+Coverage run_many(bool with_guides) {
   Coverage coverage;
-  for (uint64_t seed = 0; seed < 500 && !HasFailure(); ++seed) {
+  for (uint64_t seed = 0; seed < 500 && !testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(concat("seed ", seed));
-    EXPECT_NO_THROW(run_at_random(seed, coverage));
+    EXPECT_NO_THROW(run_at_random(seed, with_guides, coverage));
   }
   EXPECT_GT(coverage.preemptions, 500);
   EXPECT_GT(coverage.cache_hits, 500);
   for (const auto reason : {FinishReason::stop, FinishReason::length, FinishReason::abort, FinishReason::error}) {
     EXPECT_GT(coverage.endings[reason], 500);
   }
+  return coverage;
+}
+
+TEST(SchedulerProperty, EveryAnswerIsItsSoloAnswerAndEveryPageComesBack) {
+  const Coverage coverage = run_many(false);
+  EXPECT_EQ(coverage.early_stops + coverage.sleeps, 0);
+}
+
+TEST(SchedulerProperty, SoItIsWithGuidedRequestsWhoseMasksComeAtAnyTime) {
+  const Coverage coverage = run_many(true);
+  EXPECT_GT(coverage.early_stops, 50);
+  EXPECT_GT(coverage.sleeps, 500);
 }
 
 }  // namespace

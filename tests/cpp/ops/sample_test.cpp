@@ -152,6 +152,31 @@ TEST_P(Sampling, ABanEndsAtItsPosition) {
   EXPECT_EQ(one(draw).chosen.token, 1);
 }
 
+TEST_P(Sampling, AMaskComesBeforeTheFiltersAndLeavesLogprobsAlone) {
+  Draw draw = with_chances({0.5f, 0.08f, 0.3f, 0.07f, 0.05f});
+  draw.mask = {0b11010};
+  draw.biases = {{0, 50, 0}};
+  EXPECT_EQ(winners(draw), (Tokens{1, 3, 4}));
+  draw.row.top_p = 0.7f;
+  EXPECT_EQ(winners(draw), (Tokens{1, 3}));  // 0.15 of 0.2
+  draw.row.top_k = draw.row.logprobs = 1;
+  const Outcome outcome = one(draw);
+  EXPECT_EQ(outcome.chosen.token, 1);
+  EXPECT_NEAR(outcome.chosen.logprob, std::log(0.08), 1e-6);
+  EXPECT_EQ(outcome.best.at(0).token, 0);
+}
+
+TEST_P(Sampling, EachRowHasItsOwnMaskWhoseLowBitsComeFirst) {
+  std::vector<Draw> draws(5, Draw{std::vector<float>(70)});
+  draws[0].mask = {0x80000000, 0, 0};
+  draws[2].mask = {0, 2, 0};
+  draws[3].mask = {0, 0, 4};
+  draws[4].mask = {0, 0, ~7u};  // all beyond the token limit
+  const std::vector<Outcome> outcomes = run(draws, 67);
+  const int32_t tokens[] = {31, 0, 33, 66, kNothingAllowed};
+  for (int i = 0; i < 5; ++i) EXPECT_EQ(outcomes[i].chosen.token, tokens[i]);
+}
+
 TEST_P(Sampling, ABadRowFailsAlone) {
   const Draw good{{1, 5, 0}}, beyond_limit{{1, 5, NAN}}, infinite{{-INFINITY, 5, 0}};
   Draw banned = good, padding = good;
