@@ -46,7 +46,7 @@ class Inbox:
         return self._outbox.fileno()
 
     def submit(self, job: Job) -> int:
-        request = self._runtime.submit(job.request, self._outbox)
+        request = self._runtime.submit(job.request, self._outbox, job.guide)
         self._replies[request] = job.reply
         return request
 

@@ -79,7 +79,7 @@ class Reply:
         self._stop_word: str | None = None
         self._error: str | None = None
         self.finish_reason: str | None = None
-        self.queued_seconds: float | None = None  # from its submission to its first step
+        self.queued_seconds = 0.0  # from its submission to its first step, once it has had one
         # By a stop string, or its one tool call. The runtime does not know, so the request must be cancelled.
         # The reply finishes once its pages are free.
         self.ended_early = False
@@ -95,6 +95,7 @@ class Reply:
 
     def add(self, update: _core.Update) -> None:
         reason = update.finish_reason
+        self.queued_seconds = self.queued_seconds or update.queued_seconds
         if not self.ended_early:
             self._cached_tokens = max(self._cached_tokens, update.cached_tokens)
             tokens, stop = update.tokens, None

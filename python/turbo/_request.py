@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from turbo import _core
 from turbo._fields import shown
+from turbo._guide import Guide
 from turbo._reply import Reply, Stops
 from turbo._runtime import Runtime
 from turbo.config import GenerationConfig
@@ -27,6 +28,7 @@ class Job(NamedTuple):
     request: _core.Request
     reply: Reply
     input_token_len: int
+    guide: Guide | None = None
 
 
 def generation_job(

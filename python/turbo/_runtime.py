@@ -8,6 +8,7 @@ import weakref
 from turbo import _core
 from turbo._device import Device, open_device
 from turbo._fields import byte_count
+from turbo._guide import Guide, Guides
 from turbo.config import ChatTemplateConfig, EngineConfig
 from turbo.errors import Error, ModelError, OutOfMemoryError
 from turbo.text.prompt import PromptEncoder
@@ -29,7 +30,8 @@ class Runtime:
         finally:
             # No local names the back end, so a failure's traceback cannot keep it open.
             self._device = None
-        self._finalizer = weakref.finalize(self, self._engine.close)
+        self._guides = Guides(self._engine)
+        self._finalizer = weakref.finalize(self, _close, self._guides, self._engine)
 
     def _load(self, name: str | os.PathLike[str], config: EngineConfig, template: ChatTemplateConfig) -> None:
         from turbo.convert.model import open_model  # its imports would double the time of `import turbo`
@@ -66,9 +68,9 @@ class Runtime:
             _log_plan(self.plan, config, self.backend_name)
             self._engine = _core.Engine(spec, self.plan, self._device.backend, weights.read)
 
-    def submit(self, request: _core.Request, outbox: _core.Outbox) -> int:
+    def submit(self, request: _core.Request, outbox: _core.Outbox, guide: Guide | None = None) -> int:
         self.check_open()
-        return self._engine.submit(request, outbox)
+        return self._guides.submit(request, outbox, guide) if guide else self._engine.submit(request, outbox)
 
     def cancel(self, request: int) -> None:
         self._engine.cancel(request)
@@ -96,6 +98,13 @@ class Runtime:
         raise Error("the engine is closed")
 
 
+def _close(guides: Guides, engine: _core.Engine) -> None:
+    try:
+        guides.close()
+    finally:
+        engine.close()
+
+
 def _settings(config: EngineConfig, threads: int) -> _core.Settings:
     settings = _core.Settings()
     for name in _PLANNED_SETTINGS:
@@ -106,6 +115,7 @@ def _settings(config: EngineConfig, threads: int) -> _core.Settings:
     settings.prefix_caching = config.enable_prefix_caching
     settings.graphs = config.cuda_graphs
     settings.overlap = bool(config.async_)
+    settings.step_timeout = config.step_timeout
     return settings
 
 

@@ -79,8 +79,8 @@ class EngineConfig(Checked):
     download_dir: str | None = option(None, check.path, "where to keep hub models")
     async_: int = option(1, check.flag, "0 stops the host from preparing a step while the card runs the one before")
     cuda_graphs: bool = option(True, check.flag, "replay decode steps as CUDA graphs")
-    step_timeout: float | None = option(
-        None, check.number(0, 1e6, "(]"), "seconds after which a step that has not ended counts as a device fault"
+    step_timeout: float = option(
+        300.0, check.number(0, 1e6, "(]"), "seconds after which a step that has not ended counts as a device fault"
     )
     tool_call_parser: str | None = option(
         None,
