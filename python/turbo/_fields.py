@@ -3,8 +3,10 @@
 A check returns the value in its plain Python type, or raises ValueError with what the value must be.
 """
 
+import contextlib
 import dataclasses
 import difflib
+import json
 import math
 import numbers
 import os
@@ -128,6 +130,14 @@ def one_of(*choices: str) -> Check:
         return value
 
     return check
+
+
+def json_object(value: Any) -> dict[str, Any]:
+    """Returns a copy."""
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        if isinstance(value, dict):
+            return dict(json.loads(json.dumps(value)))
+    raise ValueError("a JSON object")
 
 
 def only(allowed: Any, feature: str, *, alias: Any = None) -> Check:

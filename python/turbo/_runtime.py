@@ -40,7 +40,13 @@ class Runtime:
         settings, description = _settings(config, self._device.threads), self._device.description
         self.backend_name = self._device.name
 
-        model = open_model(name, quantize=config.quantize, revision=config.revision, download_dir=config.download_dir)
+        model = open_model(
+            name,
+            quantize=config.quantize,
+            revision=config.revision,
+            download_dir=config.download_dir,
+            overrides=config.hf_overrides,
+        )
         if config.model_format not in (None, model.format):
             raise ModelError(f"model_format is {config.model_format!r}, but {name} is in the {model.format!r} format")
         self.tokenizer = Tokenizer(model.folder)

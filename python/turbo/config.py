@@ -75,6 +75,7 @@ class EngineConfig(Checked):
         check.one_of("hf", "awq", "gptq", "compressed-tensors"),
         "the format that the checkpoint must have; it is detected anyway",
     )
+    hf_overrides: dict[str, Any] | None = option(None, check.json_object, "values laid over config.json, as JSON")
     revision: str | None = option(None, check.text, "the branch, tag or commit of a hub model")
     download_dir: str | None = option(None, check.path, "where to keep hub models")
     async_: int = option(1, check.flag, "0 stops the host from preparing a step while the card runs the one before")
@@ -114,9 +115,8 @@ class EngineConfig(Checked):
     dist_init_addr: str | None = option(None, check.only(None, "one model on several machines"))
     quant_policy: int | str = option(0, check.only(0, "a quantised KV cache yet", alias="none"))
     speculative: str | None = option(None, check.only(None, "speculative decoding yet"))
-    rope_scaling_factor: float = option(0.0, check.only(0.0, "overriding config.json's RoPE scaling"))
+    rope_scaling_factor: float = option(0.0, check.only(0.0, "it; give rope_scaling in hf_overrides"))
     use_logn_attn: bool = option(False, check.only(False, "log-n attention"))
-    hf_overrides: dict[str, Any] | None = option(None, check.only(None, "overriding config.json"))
 
     def __post_init__(self) -> None:
         Checked.__post_init__(self)

@@ -10,10 +10,9 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from contextlib import closing
 from typing import Any, cast
 
-import numpy as np
-
 from turbo._fields import checked_copy, is_integer
 from turbo._reply import Response, joined
+from turbo._score import cross_entropy
 from turbo.config import ChatTemplateConfig, EngineConfig, GenerationConfig, keeping_reasoning
 from turbo.engine import Engine, GenerationConfigs
 from turbo.errors import Error, RequestError
@@ -145,7 +144,7 @@ class Pipeline:
 
     def get_ppl(self, input_ids: TokenIds | Sequence[TokenIds]) -> list[float]:
         """The mean cross-entropy of each list of ids, in nats: the logarithm of its perplexity."""
-        return [self._cross_entropy(token_ids(ids)) for ids in _as_list(input_ids)]
+        return [cross_entropy(self._engine, token_ids(ids)) for ids in _as_list(input_ids)]
 
     def close(self) -> None:
         self._engine.close()
@@ -155,15 +154,6 @@ class Pipeline:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _cross_entropy(self, ids: list[int]) -> float:
-        if len(ids) < 2:
-            raise RequestError(f"get_ppl needs at least 2 tokens, not {len(ids)}")
-        logits = self._engine.logits(ids)[:-1]
-        logits -= logits.max(axis=1, keepdims=True)
-        chosen = logits[np.arange(len(logits)), ids[1:]]
-        totals = np.exp(logits, out=logits).sum(axis=1, dtype=np.float64)
-        return float(np.mean(np.log(totals) - chosen))
 
     def _warn_if_sampling(self, configs: GenerationConfigs) -> None:
         if not self._warned and any(config.do_sample is None and config._samples for config in _configs_in(configs)):

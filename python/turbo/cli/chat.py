@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from turbo.cli.flags import add_engine_arguments, engine_config
+from turbo.cli.sampling import SAMPLING, TUNING, recommended_sampling
 from turbo.config import GenerationConfig, keeping_reasoning, read_chat_template
 from turbo.engine import Engine
 from turbo.errors import RequestError
@@ -19,8 +20,6 @@ logger = logging.getLogger(__name__)
 Messages = list[dict[str, str]]
 
 _MAX_NEW_TOKENS = 4096
-_SAMPLING = {"temperature": float, "top_k": int, "top_p": float, "min_p": float}
-_TUNING = {**_SAMPLING, "repetition_penalty": float}  # what generation_config.json may set too
 _GREETING = 'An empty line sends a message. "end" clears the history, "exit" quits, and Ctrl-C stops a reply.'
 
 
@@ -29,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--chat-template", metavar="FILE", help="a ChatTemplateConfig in JSON")
     group = parser.add_argument_group("sampling", "What is left out comes from the model's generation_config.json.")
     group.add_argument("--max-new-tokens", type=int, default=_MAX_NEW_TOKENS, metavar="N", help="default: %(default)s")
-    for name, kind in {**_TUNING, "random_seed": int}.items():
+    for name, kind in {**TUNING, "random_seed": int}.items():
         group.add_argument("--" + name.replace("_", "-"), type=kind, metavar="N" if kind is int else "X")
     add_engine_arguments(parser)
 
@@ -47,14 +46,11 @@ def run(args: argparse.Namespace) -> None:
 
 def _generation_config(args: argparse.Namespace, recommended: Mapping[str, Any]) -> GenerationConfig:
     """A conversation samples. A single prompt does so only if a flag or the model asks for it."""
-    given = {name: getattr(args, name) for name in _TUNING if getattr(args, name) is not None}
-    fields = {}
-    for name in _TUNING.keys() & recommended.keys():
-        with contextlib.suppress(RequestError):  # such as top_k=-1, which other engines take
-            fields[name] = getattr(GenerationConfig(**{name: recommended[name]}), name)
-    samples = args.prompt is None or recommended.get("do_sample") is True or any(name in given for name in _SAMPLING)
+    given = {name: getattr(args, name) for name in TUNING if getattr(args, name) is not None}
+    fields = recommended_sampling(recommended) | given
+    samples = args.prompt is None or recommended.get("do_sample") is True or any(name in given for name in SAMPLING)
     return GenerationConfig(
-        **fields | given, do_sample=samples, max_new_tokens=args.max_new_tokens, random_seed=args.random_seed
+        **fields, do_sample=samples, max_new_tokens=args.max_new_tokens, random_seed=args.random_seed
     )
 
 

@@ -21,7 +21,7 @@ from turbo import files
 from turbo.cli import lmdeploy_flags
 from turbo.cli.flags import add_config_arguments, add_engine_arguments, engine_config, given_fields
 from turbo.cli.sampling import recommended_sampling
-from turbo.config import read_chat_template
+from turbo.config import keeping_reasoning, read_chat_template
 from turbo.engine import Engine
 from turbo.errors import DeviceError, Error
 from turbo.serve.settings import ServerConfig
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> None:
     lmdeploy_flags.report(args)
     config, engine_settings = ServerConfig(**given_fields(args, ServerConfig)), engine_config(args)
     if args.api_server:
-        engine_settings.reasoning_parser = engine_settings.reasoning_parser or "none"
+        engine_settings = keeping_reasoning(engine_settings)
     template, sampling = read_chat_template(args.chat_template), _generation_config(config.generation_config)
     origins = args.allow_origins or (["*"] if args.api_server else [])
     access = Access(_keys(args.api_keys), origins, args.allow_methods, args.allow_headers, args.allow_credentials)

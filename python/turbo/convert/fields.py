@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,14 @@ class Fields:
     @classmethod
     def read(cls, file: Path) -> "Fields":
         return cls(read_json(file), file)
+
+    def overridden(self, changes: Mapping[str, Any]) -> "Fields":
+        """An object is laid over an object field by field. Any other value replaces what was there."""
+        values = dict(self.values)
+        for key, change in changes.items():
+            nested = isinstance(change, Mapping) and isinstance(values.get(key), dict)
+            values[key] = self.object(key).overridden(change).values if nested else change
+        return Fields(values, self.file, self.prefix)
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None

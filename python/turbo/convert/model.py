@@ -1,7 +1,7 @@
 """Opens a model, wherever it is and however it is stored."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -34,13 +34,15 @@ _OLDER_TOKENIZERS = ("tokenizer.model", "vocab.json", "merges.txt")  # needed on
 class Model:
     """A model whose small files have been read and found good. Its weights may not have been downloaded yet."""
 
-    def __init__(self, source: Source, quantize: str | None) -> None:
+    def __init__(self, source: Source, quantize: str | None, overrides: Mapping[str, Any]) -> None:
         self._source, self._quantize = source, quantize
         if "config.json" not in source.names:
             raise source.missing("config.json")
-        config = Fields.read(source.fetch("config.json"))
+        config = Fields.read(source.fetch("config.json")).overridden(overrides)
         self._stored: ConvertedModel | HuggingFaceModel
         if MANIFEST in source.names:
+            if overrides:
+                raise ModelError(f"hf_overrides cannot change {source.folder}, which is converted: use its original")
             self._stored = ConvertedModel.read(Fields.read(source.fetch(MANIFEST)))
         else:
             self._stored = HuggingFaceModel.read(source, config)
@@ -88,6 +90,7 @@ def open_model(
     quantize: str | None = None,
     revision: str | None = None,
     download_dir: str | os.PathLike[str] | None = None,
+    overrides: Mapping[str, Any] | None = None,  # of config.json
 ) -> Model:
     """`model` is a hub id, a Hugging Face folder or a converted folder. `quantize` is one of quantize.MODES."""
-    return Model(find_source(model, revision, download_dir), quantize)
+    return Model(find_source(model, revision, download_dir), quantize, overrides or {})

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple, Protocol, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from turbo._fields import INT_MAX
 from turbo._reply import Response
@@ -58,7 +58,7 @@ def _stop_list(given: Any) -> Any:
 
 
 _T = TypeVar("_T")
-Items = Annotated[list[_T], FailFast()]  # a million bad items make one error
+Items = Annotated[list[_T], Field(fail_fast=True)]  # a million bad items make one error
 TokenCount = Annotated[int, Field(ge=1, le=2**63)]
 TokenIds = Items[Annotated[int, Field(ge=0, le=INT_MAX, strict=True)]]
 Temperature = Annotated[float, Field(ge=0, le=2)]

@@ -51,7 +51,8 @@ def listen(listener: socket.socket) -> None:
     try:
         listener.listen()
     except OSError as cause:
-        raise cannot_listen(*listener.getsockname()[:2], cause) from None
+        host, port = listener.getsockname()[:2]
+        raise cannot_listen(host, port, cause) from None
 
 
 def cannot_listen(host: str, port: int, cause: Exception) -> Error:

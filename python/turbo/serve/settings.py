@@ -25,12 +25,6 @@ _COUNT = check.integer(1, INT_MAX)
 _SECONDS = check.number(0, 1e6, "(]")
 
 
-def _arguments(value: Any) -> Any:
-    if not isinstance(value, dict):
-        raise ValueError("""a JSON object, such as '{"enable_thinking": false}'""")
-    return value
-
-
 @dataclasses.dataclass(kw_only=True, slots=True)
 class ServerConfig(Checked):
     model_name: str | None = option(None, check.text, "the model's id in requests; by default MODEL")
@@ -39,7 +33,7 @@ class ServerConfig(Checked):
     )
     max_new_tokens: int | None = option(None, _COUNT, "the longest reply; a request for more gets this many")
     chat_template_kwargs: dict[str, Any] | None = option(
-        None, _arguments, "template arguments for requests that leave them out"
+        None, check.json_object, "template arguments for requests that leave them out"
     )
     max_concurrent_requests: int | None = option(None, _COUNT, "the most that reach the engine at once; others wait")
 
