@@ -76,6 +76,19 @@ def test_each_rope_variant(tmp_path, scaling):
     assert_agrees(write_checkpoint(tmp_path, rope_scaling=scaling, max_position_embeddings=128))
 
 
+def test_hf_overrides_change_the_config_field_by_field(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+    stored = write_checkpoint(tmp_path / "stored", rope_scaling=yarn | {"factor": 2.0})
+    meant = write_checkpoint(tmp_path / "meant", rope_scaling=yarn)
+    overrides = {"rope_scaling": {"factor": 4.0}}
+    assert np.array_equal(logits(stored.folder, hf_overrides=overrides), logits(meant.folder))
+    assert not np.array_equal(logits(stored.folder), logits(meant.folder))
+
+    assert main([str(stored.folder), str(tmp_path / "out")]) == 0
+    with pytest.raises(turbo.ModelError, match="hf_overrides cannot change"):
+        logits(tmp_path / "out", hf_overrides=overrides)
+
+
 def test_dynamic_rope_takes_its_base_from_the_session_and_by_default_keeps_the_trained_one(tmp_path):
     scaling = {"type": "dynamic", "factor": 4.0}
     assert_agrees(write_checkpoint(tmp_path / "a", rope_scaling=scaling, max_position_embeddings=32), session_len=70)

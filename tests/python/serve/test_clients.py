@@ -6,8 +6,11 @@ import socket
 import threading
 
 import pytest
+from support.checkpoints import edit_tensors, write_checkpoint
 from support.engines import is_idle, wait_until
 from support.servers import endless, read_raw, send_raw, serving
+
+import turbo
 
 PATHS = ["/v1/completions", "/v1/chat/completions", "/generate"]
 
@@ -106,14 +109,16 @@ def test_a_session_can_be_aborted_and_is_never_shared(endless_engine):
         server.ask(PATHS[0], **endless(session_id=7, max_tokens=1)[1])
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_reply_that_fails_is_an_error_for_its_client_alone(server, cpu_engine, stream):
-    banned = {str(token): -float("inf") for token in range(cpu_engine._runtime.token_limit)}
-    with send_raw(server, PATHS[0], {"prompt": "a", "logit_bias": banned, "stream": stream}) as connection:
-        status, text = read_raw(connection)
-    assert "every token" in text
-    assert status == 400 or text.endswith("data: [DONE]\n\n") or status == 500
-    server.ask(PATHS[0], prompt="a", max_tokens=1)
+def test_a_reply_that_the_engine_fails_is_an_error_for_its_client_alone(tmp_path):
+    """Only the token 7 makes the logits overflow."""
+    folder = write_checkpoint(tmp_path, dtype="float32").folder
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors["model.embed_tokens.weight"][7].fill(3e38))
+    with turbo.Engine(folder, device="cpu", threads=1) as engine, serving(engine) as server:
+        whole = server.post(PATHS[0], json={"prompt": [7]})
+        assert (whole.status_code, "finite" in whole.json()["message"]) == (500, True)
+        (event,) = server.events(PATHS[0], prompt=[7])
+        assert (event["error"]["code"], event["error"]["message"]) == (500, whole.json()["message"])
+        assert server.ask(PATHS[0], prompt=[8], max_tokens=1)["usage"]["completion_tokens"] == 1
 
 
 def test_metrics_and_the_log_count_what_happened(cpu_engine, caplog):

@@ -28,7 +28,7 @@ def running(server):
 @pytest.fixture
 def thinker(tmp_path):
     folder = write_checkpoint(tmp_path / "thinker").folder
-    template = "{% for message in messages %}{{ message.content }}{% endfor %}<think>\n"
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}{{ '<think>\n' }}"
     edit_json(folder / "tokenizer_config.json", chat_template=template)
     edit_json(folder / "generation_config.json", top_k=1)
     return folder

@@ -36,11 +36,10 @@ def test_logprobs_name_tokens_and_their_places(server, cpu_engine):
     assert logprobs["tokens"] == ["a", r"bytes:\xc3", r"bytes:\xa9", "b"]
     assert logprobs["text_offset"] == [0, 1, 2, 2]
     ids = cpu_engine._runtime.tokenizer.encode("Hiaéb", add_bos=False)
-    rows = log_softmax(cpu_engine.logits(ids)[1:-1, : cpu_engine._runtime.token_limit])
+    rows = log_softmax(cpu_engine.logits(ids)[1:-1])
     np.testing.assert_allclose(logprobs["token_logprobs"], rows[range(4), ids[2:]], atol=1e-4)
-    np.testing.assert_allclose(
-        [list(top.values())[:2] for top in logprobs["top_logprobs"]], -np.sort(-rows)[:, :2], atol=1e-4
-    )
+    best = -np.sort(-rows[:, : cpu_engine._runtime.token_limit])[:, :2]
+    np.testing.assert_allclose([list(top.values())[:2] for top in logprobs["top_logprobs"]], best, atol=1e-4)
 
 
 def test_echo_puts_the_prompt_first(server, cpu_engine):

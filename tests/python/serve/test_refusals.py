@@ -1,13 +1,17 @@
 """Malformed requests, limits and keys."""
 
+import contextlib
 import json
 import logging
+import os
 import socket
 
 import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from hypothesis.errors import Unsatisfiable
+from schemathesis.core.control import SkipTest
 from support.engines import wait_until
 from support.servers import endless, read_raw, send_raw, serving
 
@@ -17,6 +21,7 @@ from turbo.serve.settings import MAX_JSON_DEPTH, MAX_JSON_VALUES
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
+EXAMPLES = int(os.environ.get("TURBO_FUZZ_EXAMPLES", 15))  # for each route, valid and not
 JSON = {"content-type": "application/json"}
 
 
@@ -218,23 +223,29 @@ def test_keys(cpu_engine, caplog):
     assert "-key" not in caplog.text
 
 
-@pytest.fixture(scope="module")
-def schema(cpu_engine):
+def test_schemathesis_finds_no_500(cpu_engine):
     with serving(cpu_engine, max_new_tokens=2) as server:
-        config = schemathesis.Config.from_dict({"phases": {"coverage": {"enabled": False}}})
-        yield schemathesis.openapi.from_url(server.url + "/openapi.json", config=config)
+        schema = schemathesis.openapi.from_url(server.url + "/openapi.json")
+        statuses = set()
+        for found in schema.get_all_operations():
+            for mode in schemathesis.GenerationMode:
 
+                @settings(
+                    max_examples=EXAMPLES,
+                    derandomize=True,
+                    database=None,
+                    deadline=None,
+                    suppress_health_check=list(HealthCheck),
+                    phases=[Phase.generate],
+                )
+                @given(found.ok().as_strategy(generation_mode=mode))
+                def call(case):
+                    if isinstance(case.body, dict):
+                        case.body.pop("model", None)  # or nearly every case would stop at the 404
+                    response = case.call()
+                    assert response.status_code < 500, response.text
+                    statuses.add(response.status_code)
 
-@schemathesis.pytest.from_fixture("schema").parametrize()
-@settings(
-    max_examples=20,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-    phases=[Phase.generate],
-)
-def test_schemathesis_finds_no_500(case):
-    if isinstance(case.body, dict):
-        case.body.pop("model", None)  # or nearly every case would stop at the 404
-    assert case.call().status_code < 500
+                with contextlib.suppress(Unsatisfiable, SkipTest):  # a route with no input has no wrong input
+                    call()
+        assert {200, 400} <= statuses

@@ -45,17 +45,17 @@ async def chat_completions(body: ChatRequest, request: Request, service: TheServ
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "needs logprobs to be true")
     thinking = {} if body.enable_thinking is None else {"enable_thinking": body.enable_thinking}
-    tools, tool_choice = _allowed_tools(body)
+    prompt, (tools, tool_choice) = _prompt(body), _allowed_tools(body)
     options = PromptOptions(
         # As in LMDeploy, a string is plain text.
-        do_preprocess=not isinstance(body.messages, str),
+        do_preprocess=not isinstance(prompt, str),
         tools=tools,
         tool_choice=tool_choice,
         parallel_tool_calls=body.parallel_tool_calls,
         reasoning_effort=body.reasoning_effort,
         chat_template_kwargs=thinking | body.chat_template_kwargs,
     )
-    calls = body.calls(_prompt(body), options, body.top_logprobs if body.logprobs or body.return_logprob else None)
+    calls = body.calls(prompt, options, body.top_logprobs if body.logprobs or body.return_logprob else None)
     return service.answer(request, calls, _ChatWriter(body, service), stream=body.stream, session_id=body.session)
 
 
@@ -68,7 +68,7 @@ def _prompt(body: ChatRequest) -> Prompt:
         contents = [message.get("content") for message in body.messages]
         if not all(isinstance(content, str) for content in contents):
             raise invalid("messages", "must have strings as content when do_preprocess is false")
-        body.messages = "".join(map(str, contents))
+        return "".join(map(str, contents))
     return body.input_ids or body.messages
 
 
