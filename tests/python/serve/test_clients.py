@@ -113,7 +113,7 @@ def test_a_reply_that_the_engine_fails_is_an_error_and_the_server_goes_on(tmp_pa
     folder = write_checkpoint(tmp_path, scale={"lm_head.weight": 1e20, "model.norm.weight": 1e20}).folder
     with turbo.Engine(folder, device="cpu", threads=1) as engine, serving(engine) as server:
         whole = server.post(PATHS[0], json={"prompt": "a"})
-        assert (whole.status_code, "finite" in whole.json()["message"]) == (500, True)
+        assert (whole.status_code, "NaN" in whole.json()["message"]) == (500, True)
         (event,) = server.events(PATHS[0], prompt="a")
         assert (event["error"]["code"], event["error"]["message"]) == (500, whole.json()["message"])
         assert server.get("/health").status_code == 200
