@@ -141,6 +141,7 @@ class Settings:
     cache_max_entry_count: float | None
     cache_tokens: int | None
     gpu_memory: int | None
+    kv_bits: int  # 16, 8 or 4
     tp: int
     threads: int
     prefix_caching: bool

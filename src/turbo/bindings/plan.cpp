@@ -25,6 +25,7 @@ void bind_plan(py::module_& module) {
   def_field<Error>(settings, "cache_max_entry_count", &Settings::cache_max_entry_count);
   def_field<Error>(settings, "cache_tokens", &Settings::cache_tokens);
   def_field<Error>(settings, "gpu_memory", &Settings::gpu_memory);
+  def_field<Error>(settings, "kv_bits", &Settings::kv_bits);
   def_field<Error>(settings, "tp", &Settings::tp);
   def_field<Error>(settings, "threads", &Settings::threads);
   def_field<Error>(settings, "prefix_caching", &Settings::prefix_caching);

@@ -16,7 +16,7 @@ Decoder load_decoder(Backend& backend, Shard shard, const ModelSpec& spec, const
   if (shard.rank == 0) allocator.reserve(plan.staging_bytes + guards, Memory::pinned);
   backend.prepare(plan.limits);
   WeightLoader loader(backend, source);
-  return {spec, shard, backend.footprint(), loader};
+  return {spec, shard, backend.footprint(), loader, plan.kv_bits};
 }
 
 Workspace allocate_workspace(Backend& backend, int rank, const Plan& plan, const Needs& needs) {

@@ -23,6 +23,8 @@ void validate(const Settings& settings, const DeviceDescription& device) {
   positive("gpu_memory", settings.gpu_memory);
   positive("tp", settings.tp);
   positive("threads", settings.threads);
+  require(settings.kv_bits == 16 || settings.kv_bits == 8 || settings.kv_bits == 4,
+          "kv_bits: expected 16, 8 or 4, found ", settings.kv_bits);
   const double fraction = settings.cache_max_entry_count.value_or(0.5);
   require(fraction > 0 && fraction < 1, "cache_max_entry_count: expected a fraction above 0 and below 1, found ",
           fraction);

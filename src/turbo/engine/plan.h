@@ -19,6 +19,7 @@ struct Settings {
   std::optional<double> cache_max_entry_count;
   std::optional<int64_t> cache_tokens;
   std::optional<int64_t> gpu_memory;
+  int kv_bits = 16;  // or 8 or 4, as quant_policy says
   int tp = 1;
   int threads = 1;  // of each rank
   bool prefix_caching = true;
@@ -49,6 +50,7 @@ struct Plan {
   int64_t margin_bytes = 0;   // left free; on a card, the driver keeps kernels and graphs there
   int64_t staging_bytes = 0;  // pinned host memory, so part of device_bytes only on a CPU
   int64_t kv_bytes_per_token = 0;
+  int kv_bits = 16;
 
   int tp = 1;
   int session_len = 0;  // never more than the pool holds

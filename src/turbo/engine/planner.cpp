@@ -59,7 +59,8 @@ class Planner {
         free_bytes_(card_ ? device.free_bytes : device.free_bytes / settings.tp),
         device_bytes_(std::min(free_bytes_, settings.gpu_memory.value_or(free_bytes_))) {
     WeightCounter counter(footprint_);
-    needs_ = Decoder(spec, {0, settings.tp}, footprint_, counter).needs();  // no rank holds more than rank 0
+    // No rank holds more than rank 0.
+    needs_ = Decoder(spec, {0, settings.tp}, footprint_, counter, settings.kv_bits).needs();
     weights_bytes_ = counter.bytes();
     page_bytes_ = needs_.page_elements * size_of(DType::f16);
   }
@@ -176,6 +177,7 @@ class Planner {
     plan.device_bytes = device_bytes_;
     plan.weights_bytes = weights_bytes_;
     plan.kv_bytes_per_token = page_bytes_ / kPageTokens;
+    plan.kv_bits = settings_.kv_bits;
     plan.tp = settings_.tp;
     plan.steps_in_flight = card_ && settings_.overlap ? 2 : 1;
     plan.prefix_caching = settings_.prefix_caching;

@@ -31,12 +31,13 @@ class AttentionMixer : public Sublayer {
       : heads_(share_of(spec.heads, builder.shard).count),
         kv_heads_(kv_heads_of(spec.kv_heads, builder.shard).count),
         head_dim_(spec.head_dim),
-        stored_dim_(builder.footprint.stored_head_dim(spec.head_dim)),
+        stored_dim_(builder.footprint.stored_dim(spec.head_dim, builder.kv_bits)),
+        kv_bits_(builder.kv_bits),
         window_(spec.window),
         epsilon_(builder.model.norm_epsilon),
         rope_scale_(builder.model.rope.scale),
         rope_frequencies_(builder.rope_frequencies),
-        page_columns_{builder.needs.page_elements, kv_page_elements(kv_heads_, stored_dim_)},
+        page_columns_{builder.needs.page_elements, kv_page_elements(kv_heads_, stored_dim_, kv_bits_)},
         qkv_(build_qkv(builder, name, spec)),
         output_(build_output(builder, name, spec)) {
     if (spec.qk_norm) {
@@ -56,7 +57,7 @@ class AttentionMixer : public Sublayer {
     const Tensor queries = table_in(pass.activations.queries, x.rows, heads_ * stored_dim_);
     const Tensor attended = table_in(pass.activations.inner, x.rows, heads_ * head_dim_);  // qkv is spent by then
     const KvCache cache{pass.cache.slice_columns(page_columns_.first, page_columns_.count), kv_heads_, head_dim_,
-                        stored_dim_};
+                        stored_dim_, kv_bits_};
     const float scale = 1 / std::sqrt(static_cast<float>(head_dim_));
 
     qkv_.run(pass, x, Epilogue::store, qkv);
@@ -70,7 +71,7 @@ class AttentionMixer : public Sublayer {
   int qkv_width() const { return (heads_ + 2 * kv_heads_) * head_dim_; }
 
   int heads_, kv_heads_;  // on this rank
-  int head_dim_, stored_dim_, window_;
+  int head_dim_, stored_dim_, kv_bits_, window_;
   float epsilon_, rope_scale_;
   Tensor rope_frequencies_;  // the decoder's
   Range page_columns_;

@@ -26,7 +26,7 @@ bool divides_among(const ModelSpec& spec, int ranks) {
          });
 }
 
-Decoder::Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint, WeightStore& weights)
+Decoder::Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint, WeightStore& weights, int kv_bits)
     : epsilon_(spec.norm_epsilon) {
   validate(spec);
   validate_ranks(spec, shard.count);
@@ -34,7 +34,7 @@ Decoder::Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint,
   needs_.logit_columns = ceil_div(spec.vocabulary, shard.count);
   needs_.limits.vocabulary = spec.vocabulary;
   rope_frequencies_ = weights.constant("rope frequencies", spec.rope.frequencies);
-  Builder builder{spec, shard, footprint, weights, needs_, *rope_frequencies_};
+  Builder builder{spec, shard, footprint, weights, needs_, *rope_frequencies_, kv_bits};
   const auto token_table = [&](const char* name, const ProjectionSpec& table, Range tokens) {
     return Projection(builder, {by_output(name, table, spec.vocabulary, spec.hidden, tokens)});
   };

@@ -15,7 +15,7 @@ bool divides_among(const ModelSpec& spec, int ranks);
 class Decoder {
  public:
   // Throws ModelError for a spec that cannot run, or cannot be cut for that many ranks.
-  Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint, WeightStore& weights);
+  Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint, WeightStore& weights, int kv_bits = 16);
 
   const Needs& needs() const { return needs_; }
 

@@ -30,6 +30,7 @@ struct Builder {
   WeightStore& weights;
   Needs& needs;
   Tensor rope_frequencies;
+  int kv_bits = 16;
 };
 
 // Buffers that all layers share. Each has a row for every token of the largest step.

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "turbo/ops/kv_layout.h"
 #include "turbo/ops/matrix.h"
 
 namespace turbo {
@@ -29,6 +30,10 @@ struct Footprint {
   int64_t (*matrix_bytes)(const MatrixShape& shape);
   // The one buffer that a back end keeps for the inner use of its ops.
   int64_t (*scratch_bytes)(const OpLimits& limits);
+
+  int stored_dim(int head_dim, int kv_bits) const {
+    return kv_bits == 16 ? stored_head_dim(head_dim) : quantized_head_dim(head_dim);
+  }
 };
 
 Footprint reference_footprint();
