@@ -33,13 +33,31 @@ class AttentionSpec:
         k: ProjectionSpec,
         v: ProjectionSpec,
         o: ProjectionSpec,
+        gate: ProjectionSpec | None = None,
+    ) -> None: ...
+
+class DeltaNetSpec:
+    def __init__(
+        self,
+        *,
+        key_heads: int,
+        value_heads: int,
+        key_dim: int,
+        value_dim: int,
+        q: ProjectionSpec,
+        k: ProjectionSpec,
+        v: ProjectionSpec,
+        gate: ProjectionSpec,
+        beta: ProjectionSpec,
+        decay: ProjectionSpec,
+        o: ProjectionSpec,
     ) -> None: ...
 
 class FeedForwardSpec:
     def __init__(self, *, width: int, gate: ProjectionSpec, up: ProjectionSpec, down: ProjectionSpec) -> None: ...
 
 class LayerSpec:
-    def __init__(self, mixer: AttentionSpec, feed_forward: FeedForwardSpec) -> None: ...
+    def __init__(self, mixer: AttentionSpec | DeltaNetSpec, feed_forward: FeedForwardSpec) -> None: ...
 
 class ModelSpec:
     def __init__(
@@ -163,6 +181,8 @@ class Plan:
     workspace_bytes: int
     cache_bytes: int
     kv_bytes_per_token: int
+    state_bytes_per_sequence: int
+    state_blocks: int
     session_len: int
     max_batch_size: int
     prefill_chunk: int

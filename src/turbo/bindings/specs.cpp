@@ -32,6 +32,23 @@ AttentionSpec make_attention(const py::kwargs& fields) {
   read(fields, "k", spec.k);
   read(fields, "v", spec.v);
   read(fields, "o", spec.o);
+  if (fields.contains("gate")) read(fields, "gate", spec.gate);
+  return spec;
+}
+
+DeltaNetSpec make_delta_net(const py::kwargs& fields) {
+  DeltaNetSpec spec;
+  read(fields, "key_heads", spec.shape.key_heads);
+  read(fields, "value_heads", spec.shape.value_heads);
+  read(fields, "key_dim", spec.shape.key_dim);
+  read(fields, "value_dim", spec.shape.value_dim);
+  read(fields, "q", spec.q);
+  read(fields, "k", spec.k);
+  read(fields, "v", spec.v);
+  read(fields, "gate", spec.gate);
+  read(fields, "beta", spec.beta);
+  read(fields, "decay", spec.decay);
+  read(fields, "o", spec.o);
   return spec;
 }
 
@@ -68,9 +85,9 @@ void bind_specs(py::module_& module) {
   py::class_<ProjectionSpec>(module, "ProjectionSpec")
       .def(py::init<MatrixFormat, bool, std::string>(), "format"_a, "bias"_a = false, "column_order"_a = "");
   py::class_<AttentionSpec>(module, "AttentionSpec").def(py::init(&make_attention));
+  py::class_<DeltaNetSpec>(module, "DeltaNetSpec").def(py::init(&make_delta_net));
   py::class_<FeedForwardSpec>(module, "FeedForwardSpec").def(py::init(&make_feed_forward));
-  py::class_<LayerSpec>(module, "LayerSpec")
-      .def(py::init<AttentionSpec, FeedForwardSpec>(), "mixer"_a, "feed_forward"_a);
+  py::class_<LayerSpec>(module, "LayerSpec").def(py::init<MixerSpec, FeedForwardSpec>(), "mixer"_a, "feed_forward"_a);
   py::class_<ModelSpec>(module, "ModelSpec").def(py::init(&make_model));
 }
 

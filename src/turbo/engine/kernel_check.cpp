@@ -32,11 +32,13 @@ std::vector<FormatUse> format_uses(const ModelSpec& spec, const Plan& plan) {
     use->tokens = std::max(use->tokens, tokens);
   };
   const Output onto_residual = plan.tp == 1 ? Output::add : Output::store;
-  for (const auto& [mixer, feed_forward] : spec.layers) {
+  for (auto [mixer, feed_forward] : spec.layers) {
     const auto& [width, gate, up, down] = feed_forward;
     const bool fused = gate.format == up.format && gate.column_order == up.column_order;
-    for (const ProjectionSpec* part : {&mixer.q, &mixer.k, &mixer.v}) add(*part, Output::store, plan.step_tokens);
-    add(mixer.o, onto_residual, plan.step_tokens);
+    const std::vector<MixerMatrix> matrices = matrices_of(mixer, spec.hidden);
+    for (const MixerMatrix& matrix : matrices) {
+      add(*matrix.projection, &matrix == &matrices.back() ? onto_residual : Output::store, plan.step_tokens);
+    }
     add(gate, fused ? Output::swiglu : Output::store, plan.step_tokens);
     add(up, fused ? Output::swiglu : Output::swiglu_onto, plan.step_tokens);
     add(down, onto_residual, plan.step_tokens);
@@ -67,7 +69,8 @@ void add_attention(std::vector<Case>& cases, const ModelSpec& spec, const Plan& 
   constexpr int kSplitHistory = 520;  // long enough for blocks or threads to split the keys
   std::set<std::tuple<int, int, bool, bool>> seen;
   for (const LayerSpec& layer : spec.layers) {
-    const AttentionSpec& mixer = layer.mixer;
+    if (!std::holds_alternative<AttentionSpec>(layer.mixer)) continue;
+    const AttentionSpec& mixer = std::get<AttentionSpec>(layer.mixer);
     const int group = mixer.heads / plan.tp / kv_heads_of(mixer.kv_heads, {0, plan.tp}).count;
     if (!seen.emplace(group, mixer.head_dim, mixer.qk_norm, mixer.window > 0).second) continue;
     const auto add = [&](const char* name, std::vector<Turn> turns, int window) {

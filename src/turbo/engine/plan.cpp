@@ -122,10 +122,12 @@ std::optional<ModelSpec> quantized(ModelSpec spec, int bits) {
   quantize(spec.embedding, spec.hidden, 8);
   if (!spec.tied) quantize(spec.head.format, spec.hidden, 8);
   for (auto& [mixer, feed_forward] : spec.layers) {
-    for (ProjectionSpec* projection : {&mixer.q, &mixer.k, &mixer.v, &feed_forward.gate, &feed_forward.up}) {
+    for (const MixerMatrix& matrix : matrices_of(mixer, spec.hidden)) {
+      if (!matrix.stays_dense) quantize(matrix.projection->format, matrix.columns, bits);
+    }
+    for (ProjectionSpec* projection : {&feed_forward.gate, &feed_forward.up}) {
       quantize(projection->format, spec.hidden, bits);
     }
-    quantize(mixer.o.format, mixer.heads * mixer.head_dim, bits);
     quantize(feed_forward.down.format, feed_forward.width, bits);
   }
   return dense ? std::optional(spec) : std::nullopt;

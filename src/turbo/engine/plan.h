@@ -50,6 +50,7 @@ struct Plan {
   int64_t margin_bytes = 0;   // left free; on a card, the driver keeps kernels and graphs there
   int64_t staging_bytes = 0;  // pinned host memory, so part of device_bytes only on a CPU
   int64_t kv_bytes_per_token = 0;
+  int64_t state_bytes_per_sequence = 0;  // of its whole blocks
   int kv_bits = 16;
 
   int tp = 1;
@@ -59,6 +60,7 @@ struct Plan {
   int prefill_chunk = 0;       // the most prompt tokens in one step
   int busy_prefill_chunk = 0;  // the same while other sequences decode
   int pages = 0;
+  int state_blocks = 0;  // the pages that one sequence's recurrent state takes, on every rank; 0 if it has none
   int steps_in_flight = 1;
   bool prefix_caching = true;
   double step_timeout = Settings().step_timeout;

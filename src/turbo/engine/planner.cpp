@@ -178,6 +178,8 @@ class Planner {
     plan.weights_bytes = weights_bytes_;
     plan.kv_bytes_per_token = page_bytes_ / kPageTokens;
     plan.kv_bits = settings_.kv_bits;
+    plan.state_blocks = state_blocks(needs_.state_units, page_bytes_);
+    plan.state_bytes_per_sequence = plan.state_blocks * page_bytes_;
     plan.tp = settings_.tp;
     plan.steps_in_flight = card_ && settings_.overlap ? 2 : 1;
     plan.prefix_caching = settings_.prefix_caching;

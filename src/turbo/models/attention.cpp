@@ -1,6 +1,7 @@
 #include "turbo/models/attention.h"
 
 #include <cmath>
+#include <optional>
 
 #include "turbo/models/projection.h"
 
@@ -19,10 +20,7 @@ Projection build_qkv(Builder& builder, const std::string& name, const AttentionS
 
 OutputProjection build_output(Builder& builder, const std::string& name, const AttentionSpec& spec) {
   const Range inputs = share_of(spec.heads, builder.shard).times(spec.head_dim);
-  // Act-order scatters a rank's heads over all the groups. Without it, they may still end inside one.
-  const bool picked =
-      builder.shard.count > 1 && (!spec.o.column_order.empty() || inputs.count % column_unit(spec.o.format) != 0);
-  return {builder, name + ".o", spec.o, spec.heads * spec.head_dim, inputs, picked};
+  return heads_output(builder, name + ".o", spec.o, spec.heads * spec.head_dim, inputs);
 }
 
 class AttentionMixer : public Sublayer {
@@ -43,6 +41,11 @@ class AttentionMixer : public Sublayer {
     if (spec.qk_norm) {
       q_norm_ = builder.weights.norm_weight(name + ".q_norm.weight", head_dim_);
       k_norm_ = builder.weights.norm_weight(name + ".k_norm.weight", head_dim_);
+    }
+    if (spec.gate) {
+      const Range outputs = share_of(spec.heads, builder.shard).times(head_dim_);
+      gate_ = Projection(
+          builder, {by_output(name + ".gate", *spec.gate, spec.heads * head_dim_, builder.model.hidden, outputs)});
     }
     Needs& needs = builder.needs;
     needs.page_elements += page_columns_.count;
@@ -77,6 +80,7 @@ class AttentionMixer : public Sublayer {
   Range page_columns_;
   Projection qkv_;
   OutputProjection output_;
+  std::optional<Projection> gate_;
   Buffer q_norm_, k_norm_;
 };
 

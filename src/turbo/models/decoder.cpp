@@ -2,27 +2,48 @@
 
 #include "turbo/core/error.h"
 #include "turbo/models/attention.h"
+#include "turbo/models/delta_net.h"
 #include "turbo/models/feed_forward.h"
 
 namespace turbo {
 namespace {
 
+template <class Kind>
+const Kind* first_mixer(const ModelSpec& spec) {
+  for (const LayerSpec& layer : spec.layers) {
+    if (const Kind* mixer = std::get_if<Kind>(&layer.mixer)) return mixer;
+  }
+  return nullptr;
+}
+
+std::unique_ptr<Sublayer> build_mixer(Builder& builder, const std::string& layer, const MixerSpec& mixer) {
+  if (const auto* spec = std::get_if<DeltaNetSpec>(&mixer))
+    return build_delta_net(builder, layer + ".delta_net", *spec);
+  return build_attention(builder, layer + ".attention", std::get<AttentionSpec>(mixer));
+}
+
 void validate_ranks(const ModelSpec& spec, int ranks) {
   if (ranks >= 1 && divides_among(spec, ranks)) return;
-  const AttentionSpec& attention = spec.layers.front().mixer;
+  const AttentionSpec& attention = *first_mixer<AttentionSpec>(spec);
   std::string sizes = "1";
   for (int size = 2; size <= attention.heads; ++size) {
     if (divides_among(spec, size)) sizes += concat(", ", size);
   }
-  fail<ModelError>("tp: this model's ", attention.heads, " heads, ", attention.kv_heads,
-                   " KV heads and widths cannot be cut for ", ranks, " ranks; the sizes that work are ", sizes);
+  std::string heads = concat(attention.heads, " heads, ", attention.kv_heads, " KV heads");
+  if (const auto* recurrent = first_mixer<DeltaNetSpec>(spec)) {
+    heads +=
+        concat(", DeltaNet's ", recurrent->shape.key_heads, " key and ", recurrent->shape.value_heads, " value heads");
+  }
+  fail<ModelError>("tp: this model's ", heads, " and widths cannot be cut for ", ranks,
+                   " ranks; the sizes that work are ", sizes);
 }
 
 }  // namespace
 
 bool divides_among(const ModelSpec& spec, int ranks) {
   return ranks <= spec.vocabulary && std::all_of(spec.layers.begin(), spec.layers.end(), [&](const LayerSpec& layer) {
-           return divides_among(layer.mixer, ranks) && divides_among(layer.feed_forward, ranks);
+           const auto divides = [ranks](const auto& part) { return divides_among(part, ranks); };
+           return std::visit(divides, layer.mixer) && divides_among(layer.feed_forward, ranks);
          });
 }
 
@@ -44,7 +65,7 @@ Decoder::Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint,
   for (const LayerSpec& layer : spec.layers) {
     const std::string name = concat("layers.", layers_.size());
     layers_.push_back({weights.norm_weight(name + ".mixer_norm.weight", spec.hidden),
-                       build_attention(builder, name + ".attention", layer.mixer),
+                       build_mixer(builder, name, layer.mixer),
                        weights.norm_weight(name + ".feed_forward_norm.weight", spec.hidden),
                        build_feed_forward(builder, name + ".feed_forward", layer.feed_forward)});
   }

@@ -78,4 +78,12 @@ void OutputProjection::add_to(const Tensor& residual, const Tensor& x, const Pas
   pass.run(Scale{term, 1 / kTermScale, true, residual});
 }
 
+OutputProjection heads_output(Builder& builder, std::string name, const ProjectionSpec& spec, int64_t columns,
+                              Range inputs) {
+  // Act-order scatters a rank's heads over all the groups. Without it, they may still end inside one.
+  const bool picked =
+      builder.shard.count > 1 && (!spec.column_order.empty() || inputs.count % column_unit(spec.format) != 0);
+  return {builder, std::move(name), spec, columns, inputs, picked};
+}
+
 }  // namespace turbo

@@ -50,4 +50,8 @@ class OutputProjection {
   Projection term_;
 };
 
+// That of a mixer, where the rank's `inputs` are its heads.
+OutputProjection heads_output(Builder& builder, std::string name, const ProjectionSpec& spec, int64_t columns,
+                              Range inputs);
+
 }  // namespace turbo

@@ -1,5 +1,6 @@
 #include "turbo/models/spec.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "turbo/core/error.h"
@@ -28,11 +29,28 @@ void validate_attention(const std::string& name, const AttentionSpec& spec, cons
   validate_size(name + ".head_dim", spec.head_dim, kMaxHeadDim, 8);
   validate_size("the number of rope.frequencies", model.rope.frequencies.size(), spec.head_dim / 2);
   require<ModelError>(spec.window >= 0, name, ".window: expected 0 or more, found ", spec.window);
-  const int64_t query_width = spec.heads * spec.head_dim, kv_width = spec.kv_heads * spec.head_dim;
-  validate_shape(name + ".q", {query_width, model.hidden, spec.q.format});
-  validate_shape(name + ".k", {kv_width, model.hidden, spec.k.format});
-  validate_shape(name + ".v", {kv_width, model.hidden, spec.v.format});
-  validate_shape(name + ".o", {model.hidden, query_width, spec.o.format});
+}
+
+void validate_delta_net(const std::string& name, const DeltaNetShape& shape) {
+  validate_size(name + ".value_heads", shape.value_heads, kMaxHeads);
+  validate_size(name + ".key_heads", shape.key_heads, shape.value_heads);
+  require<ModelError>(shape.value_heads % shape.key_heads == 0, name, ".key_heads: expected a divisor of the ",
+                      shape.value_heads, " value heads, found ", shape.key_heads);
+  validate_size(name + ".key_dim", shape.key_dim, kMaxDeltaNetDim, 8);
+  validate_size(name + ".value_dim", shape.value_dim, kMaxDeltaNetDim, 8);
+}
+
+void validate_mixer(const std::string& layer, MixerSpec mixer, const ModelSpec& model) {
+  const auto* attention = std::get_if<AttentionSpec>(&mixer);
+  const std::string name = layer + (attention ? ".attention" : ".delta_net");
+  if (attention) {
+    validate_attention(name, *attention, model);
+  } else {
+    validate_delta_net(name, std::get<DeltaNetSpec>(mixer).shape);
+  }
+  for (const MixerMatrix& matrix : matrices_of(mixer, model.hidden)) {
+    validate_shape(concat(name, ".", matrix.name), {matrix.rows, matrix.columns, matrix.projection->format});
+  }
 }
 
 void validate_feed_forward(const std::string& name, const FeedForwardSpec& spec, const ModelSpec& model) {
@@ -43,6 +61,26 @@ void validate_feed_forward(const std::string& name, const FeedForwardSpec& spec,
 }
 
 }  // namespace
+
+std::vector<MixerMatrix> matrices_of(MixerSpec& mixer, int hidden) {
+  if (auto* spec = std::get_if<DeltaNetSpec>(&mixer)) {
+    const int keys = spec->shape.key_width(), values = spec->shape.value_width(), heads = spec->shape.value_heads;
+    return {{"q", &spec->q, keys, hidden},
+            {"k", &spec->k, keys, hidden},
+            {"v", &spec->v, values, hidden},
+            {"gate", &spec->gate, values, hidden},
+            {"beta", &spec->beta, heads, hidden, true},
+            {"decay", &spec->decay, heads, hidden, true},
+            {"o", &spec->o, hidden, values}};
+  }
+  AttentionSpec& spec = std::get<AttentionSpec>(mixer);
+  const int queries = spec.heads * spec.head_dim, keys = spec.kv_heads * spec.head_dim;
+  std::vector<MixerMatrix> matrices = {
+      {"q", &spec.q, queries, hidden}, {"k", &spec.k, keys, hidden}, {"v", &spec.v, keys, hidden}};
+  if (spec.gate) matrices.push_back({"gate", &*spec.gate, queries, hidden});
+  matrices.push_back({"o", &spec.o, hidden, queries});
+  return matrices;
+}
 
 void validate(const ModelSpec& spec) {
   validate_size("vocabulary", spec.vocabulary, kMaxVocabulary);
@@ -66,9 +104,13 @@ void validate(const ModelSpec& spec) {
     validate_shape("head", {spec.vocabulary, spec.hidden, spec.head.format});
   }
   for (size_t index = 0; index < spec.layers.size(); ++index) {
-    validate_attention(concat("layers.", index, ".attention"), spec.layers[index].mixer, spec);
+    validate_mixer(concat("layers.", index), spec.layers[index].mixer, spec);
     validate_feed_forward(concat("layers.", index, ".feed_forward"), spec.layers[index].feed_forward, spec);
   }
+  // The cache's blocks are pages of keys and values.
+  const auto attends = [](const LayerSpec& layer) { return std::holds_alternative<AttentionSpec>(layer.mixer); };
+  require<ModelError>(std::any_of(spec.layers.begin(), spec.layers.end(), attends),
+                      "layers: expected at least one attention layer, found none");
 }
 
 }  // namespace turbo

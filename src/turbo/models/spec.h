@@ -1,9 +1,12 @@
 // What a model is, without its weights. docs/format.md names the tensors that go with it.
 #pragma once
 
+#include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
+#include "turbo/ops/delta_net_layout.h"
 #include "turbo/ops/matrix.h"
 
 namespace turbo {
@@ -24,7 +27,15 @@ struct AttentionSpec {
   bool qk_norm = false;
   int window = 0;  // 0 for the whole context
   ProjectionSpec q, k, v, o;
+  std::optional<ProjectionSpec> gate{};  // its sigmoid multiplies the input of `o`
 };
+
+struct DeltaNetSpec {
+  DeltaNetShape shape;
+  ProjectionSpec q, k, v, gate, beta, decay, o;
+};
+
+using MixerSpec = std::variant<AttentionSpec, DeltaNetSpec>;
 
 struct FeedForwardSpec {
   int width = 0;
@@ -32,7 +43,7 @@ struct FeedForwardSpec {
 };
 
 struct LayerSpec {
-  AttentionSpec mixer;
+  MixerSpec mixer;
   FeedForwardSpec feed_forward;
 };
 
@@ -53,6 +64,17 @@ struct ModelSpec {
   ProjectionSpec head;
   std::vector<LayerSpec> layers;
 };
+
+// One of a mixer's matrices.
+struct MixerMatrix {
+  const char* name;
+  ProjectionSpec* projection;
+  int64_t rows, columns;
+  bool stays_dense = false;  // under --quantize: it is tiny, and every later token depends on it
+};
+
+// All of a mixer's matrices, which point into it. The last is the output's.
+std::vector<MixerMatrix> matrices_of(MixerSpec& mixer, int hidden);
 
 // Throws a ModelError that names the field.
 void validate(const ModelSpec& spec);

@@ -18,6 +18,7 @@ struct Needs {
   int64_t gathered_width = 0;
   int64_t logit_columns = 0;  // the most of the vocabulary that any rank computes
   int64_t page_elements = 0;  // fp16 values in a page of the cache, over all layers
+  int64_t state_units = 0;    // in one sequence's recurrent state, over all layers; the same on every rank
   OpLimits limits;            // those that follow from the model alone
 };
 

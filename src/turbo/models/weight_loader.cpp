@@ -22,6 +22,19 @@ Buffer WeightLoader::norm_weight(const std::string& name, int64_t size) {
   return constant(name, read_floats(name, size));
 }
 
+Buffer WeightLoader::columns_of(const std::string& name, int64_t rows, int64_t columns,
+                                const std::vector<Range>& kept) {
+  const std::vector<float> whole = read_floats(name, columns, rows);
+  std::vector<float> values;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (const Range& range : kept) {
+      const float* first = &whole[row * columns + range.first];
+      values.insert(values.end(), first, first + range.count);
+    }
+  }
+  return upload(name, Tensor::host(values.data(), DType::f32, rows, values.size() / rows));
+}
+
 Buffer WeightLoader::column_order(const StoredMatrix& matrix) {
   const std::vector<int32_t> order = read_order(matrix.column_order, matrix.shape.columns);
   const Range& inputs = matrix.cut.columns;
@@ -42,13 +55,13 @@ HostTensor WeightLoader::read(const std::string& name, DType dtype, int64_t rows
   return stored;
 }
 
-std::vector<float> WeightLoader::read_floats(const std::string& name, int64_t size) {
+std::vector<float> WeightLoader::read_floats(const std::string& name, int64_t columns, int64_t rows) {
   const HostTensor stored = source_.read(name);
   const Tensor& found = stored.tensor;
-  require<ModelError>(is_float(found.dtype) && found.rows == 1 && found.columns == size, name, ": expected [1, ", size,
-                      "] of a float type, found ", found);
-  std::vector<float> values(size);
-  widen(found.data, found.dtype, values.data(), size);
+  require<ModelError>(is_float(found.dtype) && found.rows == rows && found.columns == columns, name, ": expected [",
+                      rows, ", ", columns, "] of a float type, found ", found);
+  std::vector<float> values(found.size());
+  for (int64_t row = 0; row < rows; ++row) widen(found.row<char>(row), found.dtype, &values[row * columns], columns);
   return values;
 }
 

@@ -15,12 +15,13 @@ class WeightLoader : public WeightStore {
 
   Matrix matrix(const FusedMatrix& fused) override;
   Buffer norm_weight(const std::string& name, int64_t size) override;
+  Buffer columns_of(const std::string& name, int64_t rows, int64_t columns, const std::vector<Range>& kept) override;
   Buffer column_order(const StoredMatrix& matrix) override;
   Buffer constant(const std::string& name, const std::vector<float>& values) override;
 
  private:
   HostTensor read(const std::string& name, DType dtype, int64_t rows, int64_t columns);
-  std::vector<float> read_floats(const std::string& name, int64_t size);
+  std::vector<float> read_floats(const std::string& name, int64_t columns, int64_t rows = 1);
   // With no name, the columns' own order.
   std::vector<int32_t> read_order(const std::string& name, int64_t size);
   // What a rank keeps. It may be a view of `whole`.

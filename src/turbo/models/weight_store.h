@@ -53,6 +53,8 @@ class WeightStore {
   virtual Matrix matrix(const FusedMatrix& fused) = 0;
   // [1, size] f32.
   virtual Buffer norm_weight(const std::string& name, int64_t size) = 0;
+  // [rows, kept columns] f32: these ranges of a small table's columns, side by side.
+  virtual Buffer columns_of(const std::string& name, int64_t rows, int64_t columns, const std::vector<Range>& kept) = 0;
   // [1, kept columns] i32, for GatherColumns on the rank's inputs.
   virtual Buffer column_order(const StoredMatrix& matrix) = 0;
   // [1, values.size()] f32.
@@ -70,6 +72,11 @@ class WeightCounter : public WeightStore {
     return {fused.shape(), count(footprint_.matrix_bytes(fused.shape()))};
   }
   Buffer norm_weight(const std::string&, int64_t size) override { return count(size * sizeof(float)); }
+  Buffer columns_of(const std::string&, int64_t rows, int64_t, const std::vector<Range>& kept) override {
+    int64_t columns = 0;
+    for (const Range& range : kept) columns += range.count;
+    return count(rows * columns * sizeof(float));
+  }
   Buffer column_order(const StoredMatrix& matrix) override {
     return count(matrix.kept_shape().columns * sizeof(int32_t));
   }

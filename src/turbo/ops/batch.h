@@ -35,6 +35,9 @@ struct Batch {
   Tensor cache_rows;  // [tokens, 1] i32, from BeginStep: page * kPageTokens + offset
   int decoding = 0;   // this many sequences come first, and have one token each; padding is among them
   int longest = 0;    // the largest token_count of the others
+  // [sequences, blocks of one state] i32: each sequence's blocks of the pool (state_layout.h). Absent if the model has
+  // no recurrent layer. A padding sequence's row is never read.
+  Tensor states{};
 };
 
 }  // namespace turbo

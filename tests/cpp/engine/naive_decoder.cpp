@@ -89,7 +89,7 @@ class NaiveDecoder {
   }
 
   Vector attend(const std::string& name, size_t layer, const Vector& x) {
-    const AttentionSpec& spec = spec_.layers[layer].mixer;
+    const AttentionSpec& spec = attention_of(spec_.layers[layer]);
     const int position = keys_[layer].size(), size = spec.head_dim;
     Vector q = project(name + "q", spec.q, x), k = project(name + "k", spec.k, x);
     q = rope(spec.qk_norm ? norm(name + "q_norm", q) : q, size, position);

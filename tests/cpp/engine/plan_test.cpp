@@ -64,7 +64,8 @@ ModelSpec quantized_as(const std::string& flags, ModelSpec spec) {
   if (!says(flags, "--quantize")) return spec;
   spec.embedding = spec.head.format = {DType::f16, 8, 32, false};
   const MatrixFormat format = says(flags, "int8") ? spec.embedding : MatrixFormat{DType::f16, 4, 32, true};
-  for (auto& [a, f] : spec.layers) {
+  for (auto& [mixer, f] : spec.layers) {
+    AttentionSpec& a = std::get<AttentionSpec>(mixer);
     for (ProjectionSpec* projection : {&a.q, &a.k, &a.v, &a.o, &f.gate, &f.up, &f.down}) projection->format = format;
   }
   return spec;
@@ -156,7 +157,9 @@ TEST(Plan, MoreRanksAreSuggestedOnlyWhereThereAreCardsForThem) {
 
 TEST(Plan, ActOrderRanksEachHoldLittleMoreThanTheirShare) {
   ModelSpec reordered = qwen3_32b();
-  for (auto& [mixer, feed_forward] : reordered.layers) mixer.o.column_order = feed_forward.down.column_order = "order";
+  for (LayerSpec& layer : reordered.layers) {
+    test::attention_of(layer).o.column_order = layer.feed_forward.down.column_order = "order";
+  }
   EXPECT_LT(plan_for(reordered, card(22), "--tp 4").weights_bytes,
             1.1 * plan_for(qwen3_32b(), card(22), "--tp 4").weights_bytes);
 }

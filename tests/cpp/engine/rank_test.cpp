@@ -88,7 +88,7 @@ class RankTest : public testing::TestWithParam<Ranks> {
     double unit = 0x1p-11, roundings = 2;  // a layer: keys and values, to fp16
     if (on_cuda()) roundings = 12;         // and every activation, and weights that are not fp16
     if (GetParam().kind == BackendKind::cpu) {
-      for (const MatrixFormat& format : {layer.mixer.v.format, layer.feed_forward.up.format}) {
+      for (const MatrixFormat& format : {test::attention_of(layer).v.format, layer.feed_forward.up.format}) {
         // The inputs of four products: to bf16, or to 254 steps over a group whose largest is about 2.5 deviations.
         if (format.dtype == DType::bf16) unit = std::max(unit, 0x1p-8), roundings = 4;
         if (format.quantized()) unit = 2.5 / 254, roundings = 4;
@@ -168,8 +168,8 @@ TEST_P(RankTest, LogitsMatchTheOracleForEveryKindOfModel) {
   windowed.rope.frequencies.resize(4);
   windowed.rope.scale = 1.125;
   LayerSpec& mixed = add("mixed formats", [](TinyOptions& o) { o.bias = true; }).layers[0];
-  mixed.mixer.k.bias = false;
-  mixed.mixer.v.format = mixed.feed_forward.up.format = {DType::f16, 4, 64, true};
+  test::attention_of(mixed).k.bias = false;
+  test::attention_of(mixed).v.format = mixed.feed_forward.up.format = {DType::f16, 4, 64, true};
 
   const Tokens tokens = random_tokens(70);
   for (const auto& [name, spec] : specs) {
@@ -182,7 +182,8 @@ TEST_P(RankTest, LogitsMatchTheOracleForEveryKindOfModel) {
 TEST_P(RankTest, UnfusedProjectionsEqualFusedOnes) {
   TinyModel fused;
   ModelSpec spec = fused.spec();
-  for (LayerSpec& layer : spec.layers) layer.mixer.k.column_order = layer.feed_forward.up.column_order = "identity";
+  for (LayerSpec& layer : spec.layers)
+    test::attention_of(layer).k.column_order = layer.feed_forward.up.column_order = "identity";
   TinyModel unfused(spec);
   int32_t* order = unfused.read("identity").tensor.as<int32_t>();
   std::iota(order, order + spec.hidden, 0);

@@ -84,7 +84,7 @@ class DecoderTest : public testing::Test {
       Needs needs;
       Builder builder{spec,   {rank, ranks}, backend->footprint(),
                       loader, needs,         upload(spec.rope.frequencies, DType::f32, 1)};
-      build_attention(builder, "layers.0.attention", spec.layers[0].mixer)->add_to(sum, x, pass);
+      build_attention(builder, "layers.0.attention", test::attention_of(spec.layers[0]))->add_to(sum, x, pass);
       build_feed_forward(builder, "layers.0.feed_forward", spec.layers[0].feed_forward)->add_to(sum, x, pass);
     }
     return {sum.as<float>(), sum.as<float>() + sum.size()};
@@ -101,9 +101,9 @@ TEST_F(DecoderTest, ProjectionsOfOneInputFuseOnlyWhenStoredAlike) {
   options.column_orders = true;
   ModelSpec spec = tiny_spec(options);
   EXPECT_EQ(products_in_a_pass(TinyModel(spec)), 4);
-  spec.layers[0].mixer.v.format = kFourBits;
+  test::attention_of(spec.layers[0]).v.format = kFourBits;
   EXPECT_EQ(products_in_a_pass(TinyModel(spec)), 5);
-  spec.layers[0].mixer.k.column_order = "another";
+  test::attention_of(spec.layers[0]).k.column_order = "another";
   EXPECT_EQ(products_in_a_pass(TinyModel(spec)), 6);
   spec.layers[0].feed_forward.up.column_order = "";
   EXPECT_EQ(products_in_a_pass(TinyModel(spec)), 7);

@@ -25,9 +25,14 @@ ModelSpec tiny_spec(const TinyOptions& options) {
                             options.column_orders ? concat("layers.", index, ".", input, ".column_order") : ""};
     };
     const ProjectionSpec qkv = projection("attention.q"), gate_up = projection("feed_forward.gate");
-    spec.layers.push_back({{options.heads, options.kv_heads, options.head_dim, options.qk_norm, options.window, qkv,
-                            qkv, qkv, projection("attention.o")},
-                           {options.width, gate_up, gate_up, projection("feed_forward.down")}});
+    const ProjectionSpec o = projection("attention.o");
+    AttentionSpec attention{
+        options.heads, options.kv_heads, options.head_dim, options.qk_norm, options.window, qkv, qkv, qkv, o};
+    const bool hybrid = options.delta_net.value_heads > 0;
+    if (hybrid) attention.gate = qkv;
+    spec.layers.push_back({attention, {options.width, gate_up, gate_up, projection("feed_forward.down")}});
+    if (hybrid && index % 2 == 0)
+      spec.layers.back().mixer = DeltaNetSpec{options.delta_net, qkv, qkv, qkv, qkv, qkv, qkv, o};
   }
   return spec;
 }
@@ -45,16 +50,23 @@ TinyModel::TinyModel(ModelSpec spec, uint32_t seed) : spec_(std::move(spec)), se
   if (!spec_.tied) put_projection("head", spec_.head, spec_.vocabulary, hidden, 0.25f);
   norm("norm", DType::f32, hidden);
   for (size_t index = 0; index < spec_.layers.size(); ++index) {
-    const auto& [mixer, feed_forward] = spec_.layers[index];
+    auto& [mixer, feed_forward] = spec_.layers[index];
     const std::string layer = concat("layers.", index, ".");
     norm(layer + "mixer_norm", DType::f16, hidden);
-    projection(layer + "attention.q", mixer.q, mixer.heads * mixer.head_dim, hidden);
-    projection(layer + "attention.k", mixer.k, mixer.kv_heads * mixer.head_dim, hidden);
-    projection(layer + "attention.v", mixer.v, mixer.kv_heads * mixer.head_dim, hidden);
-    projection(layer + "attention.o", mixer.o, hidden, mixer.heads * mixer.head_dim);
-    if (mixer.qk_norm) {
-      norm(layer + "attention.q_norm", DType::bf16, mixer.head_dim);
-      norm(layer + "attention.k_norm", DType::bf16, mixer.head_dim);
+    const auto* attention = std::get_if<AttentionSpec>(&mixer);
+    const std::string name = layer + (attention ? "attention." : "delta_net.");
+    for (const MixerMatrix& matrix : matrices_of(mixer, hidden)) {
+      projection(name + matrix.name, *matrix.projection, matrix.rows, matrix.columns);
+    }
+    if (!attention) {
+      const DeltaNetShape& shape = std::get<DeltaNetSpec>(mixer).shape;
+      put_uniform(name + "convolution.weight", DType::bf16, kConvolutionTaps, shape.channels(), -1, 1);
+      put_uniform(name + "log_rate.weight", DType::f32, 1, shape.value_heads, -5, -2);  // a long memory
+      put_uniform(name + "step_bias.weight", DType::f16, 1, shape.value_heads, -1, 1);
+      norm(name + "norm", DType::f32, shape.value_dim);
+    } else if (attention->qk_norm) {
+      norm(name + "q_norm", DType::bf16, attention->head_dim);
+      norm(name + "k_norm", DType::bf16, attention->head_dim);
     }
     norm(layer + "feed_forward_norm", DType::bf16, hidden);
     projection(layer + "feed_forward.gate", feed_forward.gate, feed_forward.width, hidden);

@@ -27,9 +27,13 @@ struct TinyOptions {
   bool qk_norm = false;
   bool tied = false;
   bool column_orders = false;  // q, k and v share one, as do gate and up
+  DeltaNetShape delta_net{};  // if it has heads, the even layers are Gated DeltaNet, and the others' attention is gated
 };
 
 ModelSpec tiny_spec(const TinyOptions& options = {});
+
+inline AttentionSpec& attention_of(LayerSpec& layer) { return std::get<AttentionSpec>(layer.mixer); }
+inline const AttentionSpec& attention_of(const LayerSpec& layer) { return std::get<AttentionSpec>(layer.mixer); }
 
 // Weights for any small spec. A tensor's values depend on the seed and its name, not on the other tensors.
 class TinyModel : public WeightSource {
