@@ -56,8 +56,8 @@ void DeviceModel::tune() {
     if (const auto* linear = std::get_if<Linear>(&op)) products.push_back(*linear);
   };
   const StepShape largest{1, plan_.step_tokens, 0, 0, plan_.step_tokens};
-  const Pass pass{collect, [](const Tensor&) {}, batch_of({*workspace_.tables, largest}, largest), *cache_,
-                  workspace_.activations()};
+  const Pass pass{collect, [](const Tensor&) {}, batch_of({*workspace_.tables, largest, plan_.state_blocks}, largest),
+                  *cache_, workspace_.activations()};
   decoder_.head(pass, decoder_.forward(pass), {}, own_logits(plan_.max_batch_size));
   backend_.tune(products);
 }
@@ -96,11 +96,12 @@ Batch DeviceModel::batch_of(const StepTables& tables, const StepShape& shape) co
           workspace_.positions->first_rows(shape.tokens),
           workspace_.cache_rows->first_rows(shape.tokens),
           shape.decoding,
-          shape.longest};
+          shape.longest,
+          tables.states};
 }
 
 void DeviceModel::enqueue(const StepShape& shape) {
-  const StepTables tables(*workspace_.tables, shape);
+  const StepTables tables(*workspace_.tables, shape, plan_.state_blocks);
   pass_.batch = batch_of(tables, shape);
   pass_.run(BeginStep{pass_.batch, *workspace_.slots});
   const Tensor states = decoder_.forward(pass_);

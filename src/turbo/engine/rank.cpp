@@ -96,7 +96,7 @@ void Rank::upload_counts(const StepSequence& sequence) {
 void Rank::upload_tables(const Step& step, const StepShape& shape, Flight& flight) {
   const Tensor& staged = *flight.staging.tables;
   allocator_.use_on_host("launch", {"tables", staged, Access::write});
-  const int64_t used = write_tables(step, shape, staged, flight.placements);
+  const int64_t used = write_tables(step, shape, plan_.state_blocks, staged, flight.placements);
   copy(allocator_, model_->workspace().tables->first_rows(used), staged.first_rows(used), stream_);
 }
 

@@ -24,6 +24,7 @@ struct StepSequence {
   int start = 0;                // the position of its first token
   std::vector<int32_t> tokens;  // empty: one token, which the previous step leaves on the device with its position
   std::vector<int32_t> pages;   // enough for all positions up to its last token
+  std::vector<int32_t> state;   // the Plan::state_blocks blocks of its recurrent state
   // Set if its last token is followed by a sample.
   std::shared_ptr<const SamplingParams> sampling;
   TokenMask mask;  // of that sample; empty for none

@@ -28,6 +28,8 @@ void validate(const StepSequence& sequence, const Plan& plan, int token_limit) {
                  ceil_div(sequence.start + sequence.token_count(), kPageTokens),
                  ceil_div(plan.session_len, kPageTokens));
   validate_indices("a page", sequence.pages, plan.pages);
+  validate_range("a number of state blocks", sequence.state.size(), plan.state_blocks, plan.state_blocks);
+  validate_indices("a state block", sequence.state, plan.pages);
   validate_indices("a token id", sequence.tokens, vocabulary);
   validate_indices("a token id", sequence.history, vocabulary);
   if (!sequence.sampling) return;
@@ -41,8 +43,8 @@ void validate(const StepSequence& sequence, const Plan& plan, int token_limit) {
 // Appends sequences to the tables of a block in host memory.
 class TableWriter {
  public:
-  TableWriter(const Tensor& block, const StepShape& shape, int64_t page_count)
-      : tables_(block, shape), biases_(ceil_div(page_count, kBiasColumns)) {}
+  TableWriter(const Tensor& block, const StepShape& shape, int state_blocks, int64_t page_count)
+      : tables_(block, shape, state_blocks), biases_(ceil_div(page_count, kBiasColumns)) {}
 
   Placement add(const StepSequence& sequence) {
     const bool on_device = sequence.tokens.empty();
@@ -51,6 +53,7 @@ class TableWriter {
     if (on_device) *ids = kFromSlot;
     std::copy(sequence.tokens.begin(), sequence.tokens.end(), ids);
     std::copy(sequence.pages.begin(), sequence.pages.end(), tables_.pages.row<int32_t>(pages_));
+    std::copy(sequence.state.begin(), sequence.state.end(), tables_.states.row<int32_t>(sequences_));
     add_sequence(sequence.slot, sequence.token_count(), on_device ? kFromSlot : sequence.start, pages_);
     pages_ += sequence.pages.size();
     if (sequence.sampling) {
@@ -113,7 +116,7 @@ StepShape StepShape::of(const Step& step) {
   return shape;
 }
 
-StepTables::StepTables(const Tensor& block, const StepShape& shape) {
+StepTables::StepTables(const Tensor& block, const StepShape& shape, int state_blocks) {
   Tensor rest = block;
   const auto take = [&rest](int64_t rows, int64_t columns) {
     const Tensor table = rest.view(DType::i32, rows, columns);
@@ -124,14 +127,15 @@ StepTables::StepTables(const Tensor& block, const StepShape& shape) {
   token_ids = take(shape.tokens, 1);
   sample_rows = take(shape.samples, kRecordColumns<SampleRow>);
   sampled_tokens = take(shape.samples, 1);
+  if (state_blocks > 0) states = take(shape.sequences, state_blocks);
   pages = rest;
   biases = rest.view(DType::i32, rest.rows / kBiasColumns, kBiasColumns);
 }
 
-int64_t StepTables::capacity(const OpLimits& limits) {
+int64_t StepTables::capacity(const OpLimits& limits, int state_blocks) {
   const int64_t pages = round_up(limits.sequences * ceil_div(limits.context, kPageTokens), kBiasColumns);
   const int64_t sample = kRecordColumns<SampleRow> + 1 + kMaxTokenBiases * kBiasColumns;
-  return limits.sequences * (kRecordColumns<BatchSequence> + sample) + limits.tokens + pages;
+  return limits.sequences * (kRecordColumns<BatchSequence> + sample + state_blocks) + limits.tokens + pages;
 }
 
 void validate(const Step& step, const Plan& plan, int token_limit) {
@@ -143,14 +147,14 @@ void validate(const Step& step, const Plan& plan, int token_limit) {
   validate_indices("a page", step.freed_pages, plan.pages);
 }
 
-int64_t write_tables(const Step& step, const StepShape& shape, const Tensor& block,
+int64_t write_tables(const Step& step, const StepShape& shape, int state_blocks, const Tensor& block,
                      std::vector<Placement>& placements) {
   const std::vector<StepSequence>& sequences = step.sequences;
   int64_t page_count = 0;
   for (const StepSequence& sequence : sequences) page_count += sequence.pages.size();
   placements.resize(sequences.size());
 
-  TableWriter writer(block, shape, page_count);
+  TableWriter writer(block, shape, state_blocks, page_count);
   for (size_t index = 0; index < sequences.size(); ++index) {
     if (sequences[index].token_count() == 1) placements[index] = writer.add(sequences[index]);
   }

@@ -6,7 +6,7 @@ namespace turbo {
 
 Workspace::Workspace(const Plan& plan, int rank, const Needs& needs, DType activation, const Allocate& allocate) {
   const int64_t tokens = plan.limits.tokens, sequences = plan.limits.sequences, vocabulary = plan.limits.vocabulary;
-  const int64_t table_values = StepTables::capacity(plan.limits);
+  const int64_t table_values = StepTables::capacity(plan.limits, plan.state_blocks);
   constexpr int64_t kChosenColumns = kRecordColumns<TokenLogprob>, kBestColumns = kMaxLogprobs * kChosenColumns;
 
   residual = allocate("residual", DType::f32, tokens, needs.hidden, Memory::device);

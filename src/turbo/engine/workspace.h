@@ -19,7 +19,7 @@ struct Workspace {
     Buffer tables, masks, chosen, best;
   };
 
-  // Of the plan, it reads `limits`, `steps_in_flight` and `tp`. Only rank 0 samples, so it has the most.
+  // Of the plan, it reads `limits`, `state_blocks`, `steps_in_flight` and `tp`. Rank 0, which samples, has the most.
   Workspace(const Plan& plan, int rank, const Needs& needs, DType activation, const Allocate& allocate);
 
   Activations activations() const { return {*residual, *normed, *inner, *queries, *gathered}; }
