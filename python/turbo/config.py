@@ -72,7 +72,7 @@ class EngineConfig(Checked):
     quantize: str | None = option(None, _quantize_mode, "quantise weights while loading: int8 or int4")
     model_format: str | None = option(
         None,
-        check.one_of("hf", "awq", "gptq", "compressed-tensors"),
+        check.one_of("hf", "awq", "gptq", "compressed-tensors", "fp8"),
         "the format that the checkpoint must have; it is detected anyway",
     )
     hf_overrides: dict[str, Any] | None = option(None, check.json_object, "values laid over config.json, as JSON")

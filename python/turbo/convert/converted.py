@@ -7,7 +7,7 @@ import numpy as np
 
 from turbo.convert.fields import Fields
 from turbo.convert.rope import KINDS, Rope, check_rope
-from turbo.convert.schemes import METHODS
+from turbo.convert.schemes import FORMATS
 from turbo.convert.sources import Source
 from turbo.convert.spec import FLOATS, GROUPS, Attention, FeedForward, Layer, ModelSpec, Projection
 from turbo.convert.tensors import Checkpoint, Tensor, Weights
@@ -17,6 +17,8 @@ from turbo.errors import ModelError
 MANIFEST = "turbo.json"
 WEIGHTS = "weights.safetensors"  # not model.safetensors, which transformers would load as a model without weights
 FORMAT_VERSION = 1
+
+_MATRIX_BITS = {"dense": 0, "int4": 4, "int8": 8, "fp8": 8}  # by kind
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class ConvertedModel:
                 "upgrade turbo, or convert the model again"
             )
         spec = _read_spec(manifest.object("model"))
-        return cls(spec, manifest.choice("source_format", ("hf", *METHODS)), manifest.texts("files"))
+        return cls(spec, manifest.choice("source_format", FORMATS), manifest.texts("files"))
 
     def manifest(self) -> dict[str, Any]:
         model = _spec_json(self.spec)
@@ -58,6 +60,8 @@ class ConvertedModel:
                 raise checkpoint.error(slot.name, f"groups of {stored.group} do not divide its {slot.columns} columns")
             for part, (shape, dtype) in slot.parts().items():
                 expect(f"{slot.name}.{part}", shape, dtype)
+            if stored.fp8:
+                tensors[f"{slot.name}.weight"] = checkpoint.fp8_codes(f"{slot.name}.weight")
             if stored.zeros:
                 name = f"{slot.name}.zeros"
                 tensors[name] = _within_bits(checkpoint, name, stored.bits)
@@ -196,12 +200,13 @@ def _projection_json(projection: Projection) -> dict[str, Any]:
         "bias": projection.bias,
         "column_order": projection.column_order,
     }
-    kind = f"int{projection.bits}" if projection.bits else "dense"
+    kind = "fp8" if projection.fp8 else f"int{projection.bits}" if projection.bits else "dense"
     return {"kind": kind, "dtype": projection.dtype} | {key: value for key, value in optional.items() if value}
 
 
 def _read_projection(fields: Fields) -> Projection:
-    bits = {"dense": 0, "int4": 4, "int8": 8}[fields.choice("kind", ["dense", "int4", "int8"])]
+    kind = fields.choice("kind", list(_MATRIX_BITS))
+    bits = _MATRIX_BITS[kind]
     if bits and fields.integer("group") not in GROUPS:
         raise fields.unsupported("group", "32, 64 and 128")
     return Projection(
@@ -211,4 +216,5 @@ def _read_projection(fields: Fields) -> Projection:
         zeros=bool(bits) and fields.flag("zeros", False),
         bias=fields.flag("bias", False),
         column_order=fields.text("column_order", ""),
+        fp8=kind == "fp8",
     )

@@ -20,6 +20,11 @@ from turbo.errors import ModelError
 
 # Stored by some tools, but implied by the config.
 _REDUNDANT = (".rotary_emb.inv_freq", ".rotary_emb.cos_cached", ".rotary_emb.sin_cached", ".weight_shape")
+# For rounding activations and the cache to 8 bits. turbo keeps the first in 16, and scales the second by itself.
+_ACTIVATION_SCALES = (
+    *(".input_scale", ".input_scale_ub", ".input_zero_point", ".activation_scale", ".output_scale"),
+    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale"),
+)
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,8 @@ class HuggingFaceModel:
                 projections[slot.name] = replace(matrix.projection, column_order=name)
         for name, size in spec.norms():
             tensors[f"{name}.weight"] = checkpoint.expect(f"{origins[name].module}.weight", (size,), FLOATS)
-        if unused := [name for name in checkpoint.unused() if not name.endswith(_REDUNDANT)]:
+        needless = _REDUNDANT + (_ACTIVATION_SCALES if self.scheme else ())
+        if unused := [name for name in checkpoint.unused() if not name.endswith(needless)]:
             others = f", nor for {len(unused) - 1} more" if len(unused) > 1 else ""
             raise checkpoint.error(unused[0], f"the model in config.json has no place for this tensor{others}")
         return padded_weights(Weights(spec.with_projections(projections), tensors))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from turbo.convert.fields import Fields
 from turbo.convert.spec import GROUPS, Projection, Slot
 
-METHODS = ("awq", "gptq", "compressed-tensors")
+FORMATS = ("hf", "awq", "gptq", "compressed-tensors", "fp8")  # a dense checkpoint's, and each Scheme.method
 
 # Where tools put the settings before config.json had a place for them, and the method that each file stands for.
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -20,6 +20,9 @@ class Scheme:
     dense: tuple[str, ...]  # patterns that are found in the names of modules that stay dense
     head: bool = False  # the head is quantised too
     zero_offset: int = 0  # GPTQ's first format stores each zero less one
+    bits: int = 4
+    fp8: bool = False
+    block_rows: int = 1  # the rows that share a scale; 0 for all
 
     def estimate(self, slot: Slot, module: str) -> Projection:
         """How a matrix is likely to be stored."""
@@ -27,7 +30,7 @@ class Scheme:
         dense = slot.name == "embedding" or (slot.name == "head" and not self.head)
         if dense or group is None or any(re.search(pattern, module) for pattern in self.dense):
             return slot.projection
-        return replace(slot.projection, bits=4, group=group, zeros=not self.symmetric)
+        return replace(slot.projection, bits=self.bits, group=group, zeros=not self.symmetric, fp8=self.fp8)
 
 
 def engine_group(stored_group: int, columns: int) -> int | None:
@@ -40,12 +43,18 @@ def read_scheme(settings: Fields, default_method: str | None = None) -> Scheme:
         settings.flag("load_in_4bit", False) or settings.flag("load_in_8bit", False)
     ):
         raise settings.error("quant_method", "is bitsandbytes, which is not supported")
-    method = settings.choice("quant_method", METHODS, default_method)
-    return {"awq": _read_awq, "gptq": _read_gptq, "compressed-tensors": _read_compressed_tensors}[method](settings)
+    readers = {
+        "awq": _read_awq,
+        "gptq": _read_gptq,
+        "compressed-tensors": _read_compressed_tensors,
+        "fp8": _read_fp8,
+        "fbgemm_fp8": _read_fp8,
+    }
+    return readers[settings.choice("quant_method", list(readers), default_method)](settings)
 
 
 def _read_awq(settings: Fields) -> Scheme:
-    _require_four_bits(settings, "w_bit" if "w_bit" in settings else "bits")
+    _read_bits(settings, "w_bit" if "w_bit" in settings else "bits", (4,), "4-bit AWQ")
     for key in ("version", "format"):
         settings.choice(key, ["gemm"], "gemm")
     if settings.text("backend", "") == "llm-awq":
@@ -56,7 +65,7 @@ def _read_awq(settings: Fields) -> Scheme:
 
 
 def _read_gptq(settings: Fields) -> Scheme:
-    _require_four_bits(settings, "bits")
+    bits = _read_bits(settings, "bits")
     if settings.flag("is_marlin_format", False):
         raise settings.unsupported("is_marlin_format", "GPTQ's own layout")
     layout = settings.choice(
@@ -68,7 +77,7 @@ def _read_gptq(settings: Fields) -> Scheme:
         if pattern.startswith("-:"):
             dense.append(_pattern(settings, "dynamic", pattern[2:]))
         else:
-            _require_four_bits(overrides.object(pattern), "bits")
+            _read_bits(overrides.object(pattern), "bits")
     return Scheme(
         "gptq",
         _read_group(settings, "group_size"),
@@ -76,44 +85,78 @@ def _read_gptq(settings: Fields) -> Scheme:
         tuple(dense),
         head=settings.flag("lm_head", False),
         zero_offset=1 if layout == "gptq" else 0,
+        bits=bits,
     )
 
 
 _GPTQ_FORMATS = ("gptq", "gptq_v2")
 
 
+def _read_fp8(settings: Fields) -> Scheme:
+    settings.choice("fmt", ["e4m3"], "e4m3")
+    settings.choice("scale_fmt", ["float", "ue8m0"], "float")
+    settings.choice("expert_dtype", ["fp8"], "fp8")
+    rows, columns = _read_block(settings, "weight_block_size") if "weight_block_size" in settings else (1, 0)
+    # Whole parts of a name: these lists hold a router, mlp.gate, and do not mean mlp.gate_proj.
+    names = settings.texts("modules_to_not_convert") + settings.texts("ignored_layers")
+    dense = tuple(rf"(^|\.){re.escape(name.strip('.'))}(\.|$)" for name in names)
+    return Scheme("fp8", columns, True, dense, bits=8, fp8=True, block_rows=rows)
+
+
+_COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+
+
 def _read_compressed_tensors(settings: Fields) -> Scheme:
-    if settings.text("format", "") != "mixed-precision":
-        settings.choice("format", ["pack-quantized"])
-    for key in ("kv_cache_scheme", "transform_config"):
-        if settings.values.get(key):
-            raise settings.unsupported(key, "quantised weights alone")
+    layout = settings.choice("format", [*_COMPRESSED_FORMATS, "mixed-precision"])
+    if settings.values.get("transform_config"):
+        raise settings.unsupported("transform_config", "weights that have not been rotated")
     settings.object("sparsity_config").choice("format", ["dense"], "dense")
     dense = tuple(
         _pattern(settings, "ignore", name[3:]) if name.startswith("re:") else f"^{re.escape(name)}$"
         for name in settings.texts("ignore")
     )
-    schemes = []
     groups = settings.object("config_groups")
-    for members in map(groups.object, groups.values):
-        members.choice("format", ["pack-quantized"], "pack-quantized")
-        for key in ("input_activations", "output_activations"):
-            if key in members:
-                raise members.unsupported(key, "quantised weights alone")
-        weights = members.object("weights")
-        weights.choice("type", ["int"], "int")
-        _require_four_bits(weights, "num_bits")
-        grouped = weights.choice("strategy", ["group", "channel"], "group") == "group"
-        group = _read_group(weights, "group_size") if grouped else 0
-        schemes.append(Scheme("compressed-tensors", group, weights.flag("symmetric", True), dense, head=True))
+    default = "pack-quantized" if layout == "mixed-precision" else layout
+    schemes = [_read_config_group(members, default, dense) for members in map(groups.object, groups.values)]
     if not schemes:
         raise settings.error("config_groups", "is missing")
-    return schemes[0]
+    return min(schemes, key=lambda scheme: scheme.bits)  # an estimate that is too large could refuse a model that fits
 
 
-def _require_four_bits(settings: Fields, key: str) -> None:
-    if settings.number(key, 4) != 4:
-        raise settings.unsupported(key, "4-bit AWQ, GPTQ and compressed-tensors")
+def _read_config_group(members: Fields, default_layout: str, dense: tuple[str, ...]) -> Scheme:
+    layout = members.choice("format", _COMPRESSED_FORMATS, default_layout)
+    weights = members.object("weights")
+    packed = layout == "pack-quantized"
+    fp8 = weights.choice("type", ["int"] if packed else ["int", "float"], "int") == "float"
+    bits = _read_bits(weights, "num_bits") if packed else _read_bits(weights, "num_bits", (8,), f"8 bits in {layout}")
+    for key in ("input_activations", "output_activations"):
+        if key in members and bits != 8:
+            raise members.unsupported(key, "4-bit weights with 16-bit activations")
+    symmetric = weights.flag("symmetric", True)
+    if fp8 and not symmetric:
+        raise weights.unsupported("symmetric", "FP8 without zero points")
+    strategies = ["group", "channel"] if packed else ["group", "channel", "tensor", "block"]
+    strategy = weights.choice("strategy", strategies, "group")
+    rows, columns = 0 if strategy == "tensor" else 1, 0
+    if strategy == "group":
+        columns = _read_group(weights, "group_size")
+    elif strategy == "block":
+        rows, columns = _read_block(weights, "block_structure")
+    return Scheme("compressed-tensors", columns, symmetric, dense, head=True, bits=bits, fp8=fp8, block_rows=rows)
+
+
+def _read_bits(settings: Fields, key: str, taken: tuple[int, ...] = (4, 8), in_words: str = "4 and 8 bits") -> int:
+    bits = settings.number(key, taken[0])
+    if bits not in taken:
+        raise settings.unsupported(key, in_words)
+    return int(bits)
+
+
+def _read_block(settings: Fields, key: str) -> tuple[int, int]:
+    match settings.values.get(key):
+        case [int(rows), int(columns)] if rows > 0 and columns > 0 and columns % min(GROUPS) == 0:
+            return rows, columns
+    raise settings.unsupported(key, "[rows, columns], with a multiple of 32 columns")
 
 
 def _read_group(settings: Fields, key: str) -> int:

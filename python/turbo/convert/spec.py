@@ -14,7 +14,7 @@ LARGEST_HEAD = 256
 
 @dataclass(frozen=True)
 class Projection:
-    """How a matrix is stored: dense, or as integers in groups along a row, with weight = (integer - zero) * scale."""
+    """How a matrix is stored: dense, or in groups along a row, as (integer - zero) * scale or FP8 * scale."""
 
     dtype: str  # of dense weights, or of the scales
     bits: int = 0  # 0 for dense
@@ -22,9 +22,10 @@ class Projection:
     zeros: bool = False
     bias: bool = False
     column_order: str = ""  # the tensor that says which input each stored column takes
+    fp8: bool = False  # each byte is an e4m3 number
 
     def core_format(self) -> "_core.MatrixFormat":
-        return _core.MatrixFormat(self.dtype, self.bits, self.group, self.zeros)
+        return _core.MatrixFormat(self.dtype, self.bits, self.group, self.zeros, self.fp8)
 
     def to_core(self) -> "_core.ProjectionSpec":
         return _core.ProjectionSpec(self.core_format(), self.bias, self.column_order)

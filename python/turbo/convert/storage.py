@@ -32,6 +32,8 @@ SAFETENSORS_DTYPES = {
     "I32": "int32",
     "I8": "int8",
     "U8": "uint8",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "float8_e8m0fnu",
 }
 _LARGEST_HEADER = 100_000_000  # as the format has it
 _CUT_SHORT = "perhaps its download was interrupted"
@@ -76,6 +78,8 @@ class _File:
         return Tensor(dtype, shape, partial(self._read, name, dtype, shape, offset))
 
     def check_finite(self, name: str, values: Array) -> None:
+        if values.dtype.name == "float8_e8m0fnu":
+            values = values.astype(np.float32)
         if values.dtype.name in FLOATS and not _core.all_finite(values):
             raise ModelError(f"{name}: it holds a NaN or an infinity (in {self.path})")
 

@@ -82,6 +82,17 @@ class Checkpoint:
             raise self.error(name, f"expected {list(shape)} {wanted}, found {list(tensor.shape)} {tensor.dtype}")
         return tensor
 
+    def fp8_codes(self, name: str) -> Tensor:
+        """A tensor of e4m3 numbers, as bytes. The kernels would read a NaN as 480."""
+
+        def check(values: Array) -> Array:
+            codes = values.view(np.uint8)
+            if codes.max() == 0xFF or codes.view(np.int8).max() == 0x7F:
+                raise self.error(name, "it holds a NaN")
+            return codes
+
+        return self[name].then(check, self[name].shape, "uint8")
+
     def unused(self) -> list[str]:
         return sorted(self._tensors.keys() - self._used)
 

@@ -12,12 +12,13 @@ void read(const py::kwargs& fields, const char* name, T& field) {
   assign<ModelError>(field, name, fields[name]);
 }
 
-MatrixFormat make_format(const std::string& dtype, py::handle bits, py::handle group, bool zeros) {
+MatrixFormat make_format(const std::string& dtype, py::handle bits, py::handle group, bool zeros, bool fp8) {
   MatrixFormat format;
   format.dtype = dtype_named(dtype);
   assign<ModelError>(format.bits, "bits", bits);
   assign<ModelError>(format.group, "group", group);
   format.zeros = zeros;
+  format.fp8 = fp8;
   return format;
 }
 
@@ -81,7 +82,7 @@ ModelSpec make_model(const py::kwargs& fields) {
 
 void bind_specs(py::module_& module) {
   py::class_<MatrixFormat>(module, "MatrixFormat")
-      .def(py::init(&make_format), "dtype"_a, "bits"_a = 0, "group"_a = 0, "zeros"_a = false);
+      .def(py::init(&make_format), "dtype"_a, "bits"_a = 0, "group"_a = 0, "zeros"_a = false, "fp8"_a = false);
   py::class_<ProjectionSpec>(module, "ProjectionSpec")
       .def(py::init<MatrixFormat, bool, std::string>(), "format"_a, "bias"_a = false, "column_order"_a = "");
   py::class_<AttentionSpec>(module, "AttentionSpec").def(py::init(&make_attention));

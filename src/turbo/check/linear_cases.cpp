@@ -8,6 +8,7 @@ namespace {
 
 constexpr MatrixFormat kF16{DType::f16}, kBf16{DType::bf16}, kF32{DType::f32};
 constexpr MatrixFormat kAwq{DType::f16, 4, 128, true}, kInt8{DType::f32, 8, 64, false};
+constexpr MatrixFormat kFp8{DType::f32, 8, 128, false, true};
 
 constexpr std::array kFormats = {
     kF16,
@@ -21,6 +22,8 @@ constexpr std::array kFormats = {
     MatrixFormat{DType::bf16, 8, 32, true},
     MatrixFormat{DType::f16, 4, 32, false},
     MatrixFormat{DType::bf16, 4, 128, false},
+    kFp8,
+    MatrixFormat{DType::bf16, 8, 32, false, true},
 };
 constexpr std::array kTokens = {1, 7, 8, 9, 16, 17, 32, 33, 64, 65, 129, 300};
 constexpr std::array kRows = {1, 31, 33, 64, 130, 16, 257};
@@ -91,7 +94,8 @@ std::vector<LinearCase> variant_cases() {
                                                               {DType::f16, 8, 32, true},
                                                               {DType::f16, 4, 32, true},
                                                               {DType::f16, 4, 64, true},
-                                                              {DType::f16, 4, 128, true}}) {
+                                                              {DType::f16, 4, 128, true},
+                                                              kFp8}) {
     // More than one block of rows, and columns enough to split.
     for (const auto& [tokens, rows, columns] :
          {std::array{3, 38, 4224}, {13, 38, 2176}, {29, 134, 896}, {133, 262, 1152}}) {

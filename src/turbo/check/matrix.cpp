@@ -17,8 +17,9 @@ float extreme_size(int64_t row, DType dtype) { return row % 3 == 2 ? 1e-7f : dty
 
 std::string name_of(const MatrixCase& spec) {
   const MatrixFormat& format = spec.shape.format;
-  const std::string integers =
-      format.quantized() ? concat("int", format.bits, "_g", format.group, format.zeros ? "_zeros_" : "_") : "";
+  const std::string integers = format.quantized() ? concat(format.fp8 ? "fp" : "int", format.bits, "_g", format.group,
+                                                           format.zeros ? "_zeros_" : "_")
+                                                  : "";
   const char* parts = spec.parts == Parts::whole ? "" : spec.parts == Parts::stacked ? "_stacked" : "_interleaved";
   return concat(integers, format.dtype, "_", spec.shape.rows, "x", spec.shape.columns, spec.bias ? "_bias" : "", parts,
                 spec.extreme ? "_extreme" : "");
@@ -63,15 +64,19 @@ void RandomMatrix::draw_row(int64_t row, Random& random) {
   const MatrixFormat& format = spec_.shape.format;
   const int64_t columns = spec_.shape.columns;
   if (spec_.bias) narrow(&bias_[row], bias_table_.row(row), format.dtype, 1);
-  // The deviation of integer - zero is about a third of the range. Rows differ, so that a mixed-up scale shows.
-  const float integers = format.quantized() ? static_cast<float>(1 << format.bits) / 3 : 1;
+  // The deviation of integer - zero is about a third of the range, and that of FP8's codes about 100.
+  // Rows differ, so that a mixed-up scale shows.
+  const float integers = format.fp8 ? 100 : format.quantized() ? static_cast<float>(1 << format.bits) / 3 : 1;
   const float size = spec_.extreme && row % 3 != 0
                          ? extreme_size(row, format.dtype)
                          : std::exp2(random.between(-2, 1)) / std::sqrt(static_cast<float>(columns)) / integers;
   if (!format.quantized())
     return narrow(random.values(columns, size).data(), weight_table_.row(row), format.dtype, columns);
 
-  std::generate_n(weight_table_.row(row), weight_table_.columns, [&] { return random.below(256); });
+  std::generate_n(weight_table_.row(row), weight_table_.columns, [&] {
+    const uint8_t byte = random.below(256);
+    return format.fp8 && (byte & 0x7f) == 0x7f ? byte - 1 : byte;  // no NaN
+  });
   // Symmetric quantisers write negative scales, and a group of zeros has a scale of 0.
   std::vector<float> scales(scale_table_.columns);
   for (float& scale : scales) scale = size * random.between(0.25f, 2) * (random.below(4) == 0 ? -1 : 1);

@@ -8,12 +8,13 @@ namespace turbo {
 
 // First a float (scale, bias) for each row, then the weights of each tile of 32 rows. Padding is zero.
 // Dense weights are fp16 and row-major. Quantised ones are a record for each 128 columns: the integers in the order
-// that a warp's lanes load them, then an fp16 (scale, -1024 - zero) for each group and row.
+// that a warp's lanes load them, then an fp16 (scale, -1024 - zero) for each group and row. For FP8 those
+// are (256 * scale, 0).
 struct CudaMatrixLayout {
   static constexpr int kTileRows = 32, kRecordColumns = 128;
 
-  // 8-bit weights have kernels for one group size, and larger groups are repeated to suit them.
-  static constexpr int stored_group(int bits, int group) { return bits == 8 ? 32 : group; }
+  // All 8-bit weights share the kernels for groups of 32, which read a larger group's terms once for each 32 columns.
+  static constexpr int kernel_group(int bits, int group) { return bits == 8 ? 32 : group; }
   static constexpr int record_bytes(int bits, int group) {
     return kTileRows * (bits == 0 ? kRecordColumns * 2 : kRecordColumns * bits / 8 + kRecordColumns / group * 4);
   }
@@ -21,7 +22,7 @@ struct CudaMatrixLayout {
   explicit CudaMatrixLayout(const MatrixShape& shape)
       : rows(round_up(shape.rows, kTileRows)),
         columns(round_up(shape.columns, kRecordColumns)),
-        group(stored_group(shape.format.bits, shape.format.group)),
+        group(shape.format.group),
         tile_bytes(columns / kRecordColumns * record_bytes(shape.format.bits, group)) {}
 
   int64_t weights_offset() const { return rows * 8; }

@@ -7,18 +7,27 @@
 
 namespace turbo {
 
-// Dense, or integers in groups along a row: weight = (integer - zero) * scale.
+// Dense, or quantised in groups along a row: weight = (integer - zero) * scale, or an FP8 number * scale.
 struct MatrixFormat {
   DType dtype = DType::f16;  // of dense weights, or of the scales: f32, f16 or bf16
   int bits = 0;              // 0 for dense, 4 or 8
   int group = 0;             // 32, 64 or 128, and a divisor of the columns
   bool zeros = false;        // without them, every zero is 2^(bits - 1)
+  bool fp8 = false;          // 8 bits and no zeros: each byte is an e4m3 number, other than the two NaNs
 
   bool quantized() const { return bits != 0; }
   bool operator==(const MatrixFormat& other) const {
-    return dtype == other.dtype && bits == other.bits && group == other.group && zeros == other.zeros;
+    return dtype == other.dtype && bits == other.bits && group == other.group && zeros == other.zeros &&
+           fp8 == other.fp8;
   }
 };
+
+// A sign, 4 bits of exponent with a bias of 7, and 3 of fraction. There is no infinity.
+constexpr float e4m3_to_f32(uint8_t code) {
+  const int exponent = code >> 3 & 15, fraction = code & 7;
+  const int steps = exponent == 0 ? fraction : (8 + fraction) << (exponent - 1);
+  return (code & 0x80 ? -0x1p-9f : 0x1p-9f) * static_cast<float>(steps);
+}
 
 struct MatrixShape {
   int64_t rows = 0;     // outputs: any number

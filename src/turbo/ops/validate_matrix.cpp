@@ -7,8 +7,8 @@ namespace {
 std::string describe(const MatrixShape& shape) {
   const MatrixFormat& format = shape.format;
   if (!format.quantized()) return concat(shape.columns, " columns of ", format.dtype);
-  return concat(shape.columns, " columns of ", format.bits, " bits in groups of ", format.group, ", with ",
-                format.dtype, " scales and ", format.zeros ? "" : "no ", "zeros");
+  return concat(shape.columns, " columns of ", format.bits, format.fp8 ? "-bit floats" : " bits", " in groups of ",
+                format.group, ", with ", format.dtype, " scales and ", format.zeros ? "" : "no ", "zeros");
 }
 
 void expect(const char* role, const Tensor& found, DType dtype, int64_t rows, int64_t columns) {
@@ -32,6 +32,7 @@ void validate_shape(const std::string& name, const MatrixShape& shape) {
   require<ModelError>(shape.columns >= 8 && shape.columns % 8 == 0, name,
                       ": expected a number of columns that is a positive multiple of 8, found ", shape.columns);
   require<ModelError>(is_float(format.dtype), name, ": expected a float type, found ", format.dtype);
+  require<ModelError>(!format.fp8 || (format.bits == 8 && !format.zeros), name, ": FP8 has 8 bits and no zeros");
   if (!format.quantized()) {
     require<ModelError>(format.group == 0 && !format.zeros, name, ": dense weights have no groups or zeros");
     return;

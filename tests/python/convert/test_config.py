@@ -101,7 +101,11 @@ def compressed(weights=None, **members):
 @pytest.mark.parametrize(
     ("scheme", "name"),
     [
-        ({"quant_method": "fp8"}, '"fp8"'),
+        ({"quant_method": "mxfp4"}, '"mxfp4"'),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "fp4"),
+        ({"quant_method": "fp8", "weight_block_size": [16, 16]}, r"weight_block_size is \[16, 16\]"),
+        ({"quant_method": "awq", "bits": 8}, "bits is 8"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"load_in_4bit": True}, "bitsandbytes"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
@@ -109,7 +113,9 @@ def compressed(weights=None, **members):
         ({"quant_method": "gptq", "bits": 3}, "bits is 3"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "gptq", "dynamic": {"+:.*down": {"bits": 2}}}, "down.bits is 2"),
-        (compressed() | {"format": "float-quantized"}, "float-quantized"),
+        (compressed() | {"format": "nvfp4-pack-quantized"}, "nvfp4-pack-quantized"),
+        (compressed({"type": "float"}) | {"format": "float-quantized"}, "num_bits is 4"),
+        (compressed({"type": "float", "num_bits": 8, "symmetric": False}, format="float-quantized"), "symmetric"),
         (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (compressed({"type": "float"}), '"float"'),
         (compressed(input_activations={"num_bits": 8}), "input_activations"),

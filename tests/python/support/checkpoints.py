@@ -10,7 +10,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import ml_dtypes
 import numpy as np
 import pytest
 import tokenizers
@@ -40,11 +40,18 @@ ABSENT = object()  # as a config value: leave the key out
 
 @dataclass(frozen=True)
 class Quantization:
-    layout: str  # awq, gptq, gptq_v2 or compressed-tensors
+    # Packed: awq, gptq, gptq_v2 or compressed-tensors. A byte a weight: fp8, fbgemm_fp8, or compressed-tensors'
+    # float-quantized and int-quantized.
+    layout: str
     group: int = 32  # -1 for whole rows
     symmetric: bool = False
     act_order: bool = False
     dense: tuple = ("lm_head", "output")  # modules whose names hold any of these are left alone
+    bits: int = 4  # of the packed layouts
+    block_rows: int = 1  # of the others: the rows that share a scale, or -1 for all
+
+
+_BYTE_LAYOUTS = ("fp8", "fbgemm_fp8", "float-quantized", "int-quantized")
 
 
 @dataclass
@@ -93,7 +100,7 @@ def write_checkpoint(
         matrix = value.ndim == 2 and "embed" not in name
         if quantization and matrix and not any(part in module for part in quantization.dense):
             packed, meant[name] = _quantize(value, quantization, seed)
-            tensors |= {f"{module}.{part}": np.ascontiguousarray(array) for part, array in packed.items()}
+            tensors |= {f"{module}.{part}": array.copy() for part, array in packed.items()}
         else:
             tensors[name], meant[name] = value, value.astype(np.float32)
     if quantization:
@@ -239,6 +246,9 @@ def _from_internlm2(stored, config):
 
 def _quantize(weight, quantization, seed):
     """Returns the stored parts, and the float32 matrix that they stand for."""
+    if quantization.layout in _BYTE_LAYOUTS:
+        return _quantize_to_bytes(weight, quantization, seed)
+    bits, top = quantization.bits, 2**quantization.bits - 1
     rows, columns = weight.shape
     group = columns if quantization.group == -1 else quantization.group
     group_of = np.arange(columns, dtype=np.int32) // group
@@ -246,34 +256,75 @@ def _quantize(weight, quantization, seed):
         group_of = np.random.default_rng([seed, columns]).permutation(group_of)
     values = weight.astype(np.float32)
     largest = np.stack([np.abs(values[:, group_of == index]).max(1) for index in range(group_of.max() + 1)], 1)
-    scales = (largest / 7).astype(weight.dtype)
-    # Every zero occurs, so that GPTQ's wrap-around does.
-    shifts = np.random.default_rng([seed, rows]).binomial(15, 0.5, scales.shape)
-    shifts.flat[:16] = np.arange(16)[: shifts.size]
-    zeros = np.full_like(shifts, 8) if quantization.symmetric else shifts
+    scales = (largest / (top // 2)).astype(weight.dtype)
+    # The least and the greatest zero occur, so that GPTQ's wrap-around does.
+    shifts = np.random.default_rng([seed, rows]).binomial(top, 0.5, scales.shape)
+    shifts.flat[:16] = np.arange(0, top + 1, top // 15)[: shifts.size]
+    zeros = np.full_like(shifts, (top + 1) // 2) if quantization.symmetric else shifts
     steps = scales.astype(np.float32)[:, group_of]
-    integers = np.clip(np.rint(values / steps) + zeros[:, group_of], 0, 15).astype(np.int64)
+    integers = np.clip(np.rint(values / steps) + zeros[:, group_of], 0, top).astype(np.int64)
     meant = ((integers - zeros[:, group_of]) * steps).astype(np.float32)
+
+    def pack(values):
+        return _pack(values, range(32 // bits))
 
     if quantization.layout == "awq":
         order = [0, 2, 4, 6, 1, 3, 5, 7]
         return {"qweight": _pack(integers.T, order), "qzeros": _pack(zeros.T, order), "scales": scales.T}, meant
     if quantization.layout in ("gptq", "gptq_v2"):
-        stored_zeros = (zeros - 1) % 16 if quantization.layout == "gptq" else zeros
-        parts = {"qweight": _pack(integers).T, "qzeros": _pack(stored_zeros.T), "scales": scales.T, "g_idx": group_of}
+        stored_zeros = (zeros - 1) % (top + 1) if quantization.layout == "gptq" else zeros
+        parts = {"qweight": pack(integers).T, "qzeros": pack(stored_zeros.T), "scales": scales.T, "g_idx": group_of}
         return parts, meant
-    parts = {"weight_packed": _pack(integers), "weight_scale": scales, "weight_shape": np.array(weight.shape)}
+    parts = {"weight_packed": pack(integers), "weight_scale": scales, "weight_shape": np.array(weight.shape)}
     if not quantization.symmetric:
-        parts["weight_zero_point"] = _pack(zeros.T).T
+        parts["weight_zero_point"] = pack(zeros.T).T
     if quantization.act_order:
         parts["weight_g_idx"] = group_of
     return parts, meant
 
 
-def _pack(nibbles, order=range(8)):
-    """Eight of each row's values to a word. Nibble i takes value order[i]."""
-    nibbles = np.pad(nibbles, [(0, 0), (0, -nibbles.shape[1] % 8)])
-    words = sum(nibbles[:, source::8] << 4 * index for index, source in enumerate(order))
+def _quantize_to_bytes(weight, quantization, seed):
+    layout, values = quantization.layout, weight.astype(np.float32)
+    spans = [
+        size if span == -1 else span
+        for span, size in zip((quantization.block_rows, quantization.group), weight.shape, strict=True)
+    ]
+    block_of = np.ix_(*(np.arange(size) // span for size, span in zip(weight.shape, spans, strict=True)))
+    largest = np.abs(values)
+    for axis, span in enumerate(spans):
+        largest = np.maximum.reduceat(largest, range(0, weight.shape[axis], span), axis)
+    rng = np.random.default_rng([seed, len(weight)])
+    parts = {}
+    if layout == "int-quantized":
+        scales = (largest / 127).astype(weight.dtype)
+        zeros = np.zeros(scales.shape) if quantization.symmetric else rng.integers(-20, 20, scales.shape)
+        steps = scales.astype(np.float32)[block_of]
+        stored = np.clip(np.rint(values / steps) + zeros[block_of], -128, 127).astype(np.int8)
+        meant = (stored - zeros[block_of]) * steps
+        if not quantization.symmetric:
+            parts["weight_zero_point"] = zeros.astype(np.int8)
+    else:
+        # Blocks differ in how much of the range they use, so that some are mostly subnormal.
+        scales = (largest / rng.choice([448, 20, 1 / 16], largest.shape)).astype(weight.dtype)
+        steps = scales.astype(np.float32)[block_of]
+        stored = np.clip(values / steps, -448, 448).astype(ml_dtypes.float8_e4m3fn)
+        meant = stored.astype(np.float32) * steps
+    blocks = layout == "fp8" and quantization.group != -1
+    parts |= {"weight": stored, "weight_scale_inv" if blocks else "weight_scale": scales}
+    if quantization.block_rows == -1:  # as the tools write a lone scale, with a static one for the activations
+        parts = {
+            name: part if name == "weight" else part.reshape(() if layout == "fp8" else 1)
+            for name, part in parts.items()
+        }
+        parts["input_scale"] = np.full(1, 0.02, np.float32)
+    return parts, meant.astype(np.float32)
+
+
+def _pack(values, order):
+    """As many of each row's values to a word as `order` has. Place i takes value order[i]."""
+    each = len(order)
+    values = np.pad(values, [(0, 0), (0, -values.shape[1] % each)])
+    words = sum(values[:, source::each] << 32 // each * index for index, source in enumerate(order))
     return words.astype(np.uint32).view(np.int32)
 
 
@@ -283,16 +334,34 @@ def _quantization_config(quantization):
         config = {"quant_method": "awq", "bits": 4, "group_size": group, "version": "gemm", "zero_point": not symmetric}
         return config | {"modules_to_not_convert": list(quantization.dense)}
     if layout in ("gptq", "gptq_v2"):
-        config = {"quant_method": "gptq", "bits": 4, "group_size": group, "checkpoint_format": layout, "sym": symmetric}
+        config = {
+            "quant_method": "gptq",
+            "bits": quantization.bits,
+            "group_size": group,
+            "checkpoint_format": layout,
+            "sym": symmetric,
+        }
         return config | {"desc_act": quantization.act_order, "lm_head": "lm_head" not in quantization.dense}
-    weights = {"type": "int", "num_bits": 4, "symmetric": symmetric}
-    weights |= (
-        {"strategy": "channel", "group_size": None} if group == -1 else {"strategy": "group", "group_size": group}
-    )
+    block = [quantization.block_rows, group]
+    if layout in ("fp8", "fbgemm_fp8"):
+        config = {"quant_method": layout, "modules_to_not_convert": list(quantization.dense)}
+        return config | ({} if group == -1 else {"fmt": "e4m3", "weight_block_size": block})
+    packed = layout == "compressed-tensors"
+    weights = {
+        "type": "float" if layout == "float-quantized" else "int",
+        "num_bits": quantization.bits if packed else 8,
+    }
+    if group == -1:
+        weights |= {"strategy": "tensor" if quantization.block_rows == -1 else "channel", "group_size": None}
+    elif quantization.block_rows == 1:
+        weights |= {"strategy": "group", "group_size": group}
+    else:
+        weights |= {"strategy": "block", "block_structure": block}
+    members = {"weights": weights | {"symmetric": symmetric}, "input_activations": None if packed else weights}
     return {
         "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": None}},
+        "format": "pack-quantized" if packed else layout,
+        "config_groups": {"group_0": {"targets": ["Linear"]} | members},
         "ignore": [f"re:.*{part}" for part in quantization.dense],
     }
 

@@ -1,5 +1,6 @@
 """Reads the engine format as docs/format.md describes it."""
 
+import ml_dtypes
 import numpy as np
 
 from turbo.convert.model import open_model
@@ -50,6 +51,8 @@ def _matrix(slot, arrays):
         weight = np.stack([weight & 15, weight >> 4], -1).reshape(slot.rows, -1)
     if stored.bits:
         zeros = arrays[f"{slot.name}.zeros"].repeat(stored.group, 1) if stored.zeros else 1 << stored.bits - 1
+        if stored.fp8:
+            weight, zeros = weight.view(ml_dtypes.float8_e4m3fn), 0
         scales = arrays[f"{slot.name}.scales"].astype(np.float32).repeat(stored.group, 1)
         weight = (weight.astype(np.float32) - zeros) * scales
     if stored.column_order:

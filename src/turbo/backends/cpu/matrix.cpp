@@ -70,7 +70,7 @@ void unpack_row(const PanelLayout& layout, const PackedRow& packed, float* out) 
       const uint8_t* unit = packed.unit(group, i);
       for (int bit = 0; bit < 32; bit += format.bits) {
         const int integer = unit[bit / 8] >> bit % 8 & ((1 << format.bits) - 1);
-        *out++ = static_cast<float>(integer - zero) * scale;
+        *out++ = (format.fp8 ? e4m3_to_f32(integer) : static_cast<float>(integer - zero)) * scale;
       }
     }
   }

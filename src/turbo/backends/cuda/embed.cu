@@ -18,10 +18,10 @@ __global__ void __launch_bounds__(kThreads) embed(PackedMatrix table, const int3
     values = reinterpret_cast<const uint4*>(table.weights)[int64_t{row} * (table.padded_columns / 8) + chunk];
   } else {
     char* row_tile = table.row_tile(row / MmaTile::kRows);
-    const auto* terms = reinterpret_cast<const half2*>(row_tile + Format::terms_at(chunk / 4));
+    const auto* terms = reinterpret_cast<const half2*>(row_tile + Format::terms_at(table, chunk / 4));
     const half2 term = terms[Format::term_index(row % MmaTile::kRows)];
-    values = Format::subtract_zero(Format::word_at(row_tile, row % MmaTile::kRows, chunk * Format::kTileLoads),
-                                   __high2half2(term));
+    values = Format::subtract_zero(Format::word_at(table, row_tile, row % MmaTile::kRows, chunk * Format::kTileLoads),
+                                   __high2half2(term), table.code);
     scale *= __low2float(term);
   }
   const auto widen = [&](uint32_t first, uint32_t second) {

@@ -21,7 +21,7 @@ void dequantize(const HostMatrix& part, int64_t row, float* weights) {
     const int64_t group = column / format.group;
     const int integer = format.bits == 8 ? bytes[column] : bytes[column / 2] >> (column % 2 * 4) & 15;
     const int zero = format.zeros ? part.zeros.row<uint8_t>(row)[group] : 1 << (format.bits - 1);
-    weights[column] = static_cast<float>(integer - zero) * scales[group];
+    weights[column] = (format.fp8 ? e4m3_to_f32(integer) : static_cast<float>(integer - zero)) * scales[group];
   }
 }
 

@@ -85,6 +85,8 @@ void linear(const LinearBlock& block) {
   const MatrixFormat& format = block.layout->format;
   if (format.bits == 4) {
     multiply_block<Quantized<4>>(block, sums);
+  } else if (format.fp8) {
+    multiply_block<Fp8>(block, sums);
   } else if (format.bits == 8) {
     multiply_block<Quantized<8>>(block, sums);
   } else if (format.dtype == DType::bf16) {

@@ -33,6 +33,12 @@ struct Bf16 {
   }
 };
 
+TURBO_INLINE Floats load_scales(const PanelLayout& layout, const uint8_t* group, int row) {
+  return layout.format.dtype == DType::f32   ? load(group + 4 * row)
+         : layout.format.dtype == DType::f16 ? load_f16(group + 2 * row)
+                                             : from_bits(load_u16(group + 2 * row) << 16);
+}
+
 template <int Bits>
 struct Quantized {
   static constexpr int kUnitBytes = 4, kUnitColumns = 32 / Bits;
@@ -41,9 +47,7 @@ struct Quantized {
   Floats offset;
 
   TURBO_INLINE void begin_group(const PanelLayout& layout, const uint8_t* group, int row) {
-    scale = layout.format.dtype == DType::f32   ? load(group + 4 * row)
-            : layout.format.dtype == DType::f16 ? load_f16(group + 2 * row)
-                                                : from_bits(load_u16(group + 2 * row) << 16);
+    scale = load_scales(layout, group, row);
     const Floats zero =
         layout.format.zeros ? to_floats(load_u8(group + layout.zeros_offset + row)) : broadcast(1 << (Bits - 1));
     offset = -zero * scale;
@@ -51,6 +55,25 @@ struct Quantized {
 
   TURBO_INLINE Floats decode(const uint8_t* units, int column) const {
     return multiply_add(to_floats(load<Words>(units) >> (Bits * column) & ((1 << Bits) - 1)), scale, offset);
+  }
+};
+
+struct Fp8 {
+  static constexpr int kUnitBytes = 4, kUnitColumns = 4;
+  static constexpr bool kQuantized = true;
+  Floats scale;
+
+  TURBO_INLINE void begin_group(const PanelLayout& layout, const uint8_t* group, int row) {
+    scale = load_scales(layout, group, row);
+  }
+
+  // It makes no fp32 subnormal, which would cost a hundred cycles. A subnormal code f is read as 2^-7 (1 + f), and
+  // stands for 2^-6 f: that is twice as much less 2^-6, which for any other code is the larger of the two.
+  TURBO_INLINE Floats decode(const uint8_t* units, int column) const {
+    const Words code = load<Words>(units) << (24 - 8 * column);
+    const Floats normal = from_bits((code >> 4 & 0x07f00000) + ((127 - 7) << 23));
+    const Floats subnormal = multiply_add(normal, broadcast(2), broadcast(-0x1p-6f));
+    return from_bits(bits_of(subnormal < normal ? subnormal : normal) | (code & 0x80000000)) * scale;
   }
 };
 

@@ -9,6 +9,26 @@
 
 namespace turbo::cuda {
 
+// How two bytes, each sign-extended to 16 bits, become two halves: (bits << shift & mask) | exponent.
+// It is data, not a template's argument, so that integers and FP8 share their kernels.
+struct ByteCode {
+  uint32_t shift, mask, exponent;
+
+  // In the low bits of fp16's 1024, a byte is 1024 + itself.
+  static constexpr ByteCode integer() { return {0, 0x00ff00ff, 0x64006400}; }
+  // With a 0 between its sign and its exponent, an e4m3 number is the fp16 of itself / 256, subnormals included.
+  static constexpr ByteCode e4m3() { return {7, 0xbf80bf80, 0}; }
+  static constexpr float kE4m3Divisor = 256;
+
+  // Bytes First and First + 1 of a word.
+  template <int First>
+  __device__ uint32_t halves(uint32_t word) const {
+    uint32_t bits;  // __byte_perm ignores the selector's bit that copies a sign
+    asm("prmt.b32 %0, %1, %1, %2;" : "=r"(bits) : "r"(word), "n"(0x9180 + First * 0x1111));
+    return (bits << shift & mask) | exponent;
+  }
+};
+
 struct PackedMatrix {
   explicit PackedMatrix(const Matrix& matrix) : PackedMatrix(matrix, CudaMatrixLayout(matrix.shape)) {}
   PackedMatrix(const Matrix& matrix, const CudaMatrixLayout& layout)
@@ -18,7 +38,10 @@ struct PackedMatrix {
         rows(static_cast<int>(matrix.shape.rows)),
         columns(static_cast<int>(matrix.shape.columns)),
         padded_rows(static_cast<int>(layout.rows)),
-        padded_columns(static_cast<int>(layout.columns)) {}
+        padded_columns(static_cast<int>(layout.columns)),
+        record_bytes(CudaMatrixLayout::record_bytes(matrix.shape.format.bits, layout.group)),
+        group_shift(layout.group / 64),
+        code(matrix.shape.format.fp8 ? ByteCode::e4m3() : ByteCode::integer()) {}
 
   // Past the last tile, the last one again: its results are dropped.
   __device__ char* row_tile(int index) const {
@@ -29,6 +52,10 @@ struct PackedMatrix {
   char* weights;
   int64_t tile_bytes;
   int rows, columns, padded_rows, padded_columns;
+  // What the 8-bit kernels do not know at compile time.
+  int record_bytes;
+  int group_shift;  // a group is 2^group_shift tiles
+  ByteCode code;
 };
 
 // For weights, which are read once: this leaves the L1 cache to the activations.
@@ -41,7 +68,7 @@ __device__ inline uint4 load_once(const void* address) {
 }
 
 // A format's Strip is what a lane holds of `Tiles` tiles that lie side by side in 32 rows.
-// unpack<Scaled> gives one tile's fragment: true weights, or else integers whose sums still need `scales`.
+// unpack<Scaled> gives one tile's fragment: true weights, or else numbers whose sums still need `scales`.
 struct Dense {
   static constexpr int kBits = 16, kGroup = 0;
 
@@ -80,33 +107,39 @@ struct Quantized {
   static constexpr int kGroupTiles = Group / MmaTile::kDepth;
 
   // Offsets within a row tile, of a tile's integers and of its group's terms.
-  __device__ static int integers_at(int tile) {
-    return tile / kRecordTiles * kRecordBytes + tile % kRecordTiles * kTileBytes;
+  __device__ static int integers_at(const PackedMatrix& matrix, int tile) {
+    return record_at(matrix, tile) + tile % kRecordTiles * kTileBytes;
   }
-  __device__ static int terms_at(int tile) {
-    return tile / kRecordTiles * kRecordBytes + kRecordTiles * kTileBytes +
-           tile % kRecordTiles / kGroupTiles * MmaTile::kRows * 4;
+  __device__ static int terms_at(const PackedMatrix& matrix, int tile) {
+    return record_at(matrix, tile) + kRecordTiles * kTileBytes + terms_after(matrix, tile % kRecordTiles);
+  }
+  __device__ static int record_at(const PackedMatrix& matrix, int tile) {
+    return tile / kRecordTiles * (Bits == 8 ? matrix.record_bytes : kRecordBytes);
+  }
+  // How far the terms lie beyond those of the tile that starts their record or strip.
+  __device__ static int terms_after(const PackedMatrix& matrix, int tiles) {
+    return (Bits == 8 ? tiles >> matrix.group_shift : tiles / kGroupTiles) * MmaTile::kRows * 4;
   }
   // A lane's rows are next to one another among a group's terms.
   __device__ static int term_index(int row) { return MmaTile::kARows == 1 ? row : row % 8 * 4 + row / 8; }
 
   // Where a row's `index`th word of integers lies: the inverse of MmaTile's a_row and a_chunk.
-  __device__ static uint32_t* word_at(char* row_tile, int row, int index) {
+  __device__ static uint32_t* word_at(const PackedMatrix& matrix, char* row_tile, int row, int index) {
     const int tile = index / (4 * kTileLoads), chunk = index / kTileLoads % 4;
     const int lane = MmaTile::kARows == 1 ? row % 4 + row / 8 * 4 + (row & 4) * 4 : row % 8 * 4 + chunk;
     const int word = (MmaTile::kARows == 1 ? chunk : row / 8) * kTileLoads + index % kTileLoads;
-    return reinterpret_cast<uint32_t*>(row_tile + integers_at(tile)) + (word / 4 * kWarp + lane) * 4 + word % 4;
+    return reinterpret_cast<uint32_t*>(row_tile + integers_at(matrix, tile)) + (word / 4 * kWarp + lane) * 4 + word % 4;
   }
 
   // An integer in the low bits of fp16's 1024 is 1024 + itself, so a mask and a subtraction convert two at once.
   // Nibble p and nibble p + 4 of a word are columns 2p and 2p + 1.
-  __device__ static uint4 subtract_zero(const uint32_t* words, half2 offset) {
-    constexpr uint32_t k1024 = 0x64006400;
+  __device__ static uint4 subtract_zero(const uint32_t* words, half2 offset, const ByteCode& code) {
     const auto low = [&](uint32_t bits) { return as_bits(__hadd2(as_half2(bits), offset)); };
     if constexpr (Bits == 8) {
-      return {low(__byte_perm(words[0], k1024, 0x5150)), low(__byte_perm(words[0], k1024, 0x5352)),
-              low(__byte_perm(words[1], k1024, 0x5150)), low(__byte_perm(words[1], k1024, 0x5352))};
+      return {low(code.halves<0>(words[0])), low(code.halves<2>(words[0])), low(code.halves<0>(words[1])),
+              low(code.halves<2>(words[1]))};
     } else {
+      constexpr uint32_t k1024 = 0x64006400;
       const auto mask = [&](uint32_t word, uint32_t nibbles) {
         uint32_t bits;  // (word & nibbles) | k1024, which the compiler would make two instructions
         asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(bits) : "r"(word), "r"(nibbles), "r"(k1024));
@@ -126,17 +159,19 @@ struct Quantized {
     static_assert(kRecordTiles % Tiles == 0);
     uint32_t words[Tiles][MmaTile::kAChunks * kTileLoads];
     uint32_t terms[ceil_div(Tiles, kGroupTiles)][MmaTile::kARows];
+    ByteCode code;
 
-    __device__ void load(const PackedMatrix&, const char* row_tile, int strip, int lane) {
-      const char* integers = row_tile + integers_at(strip * Tiles) + lane * 16;
+    __device__ void load(const PackedMatrix& matrix, const char* row_tile, int strip, int lane) {
+      code = matrix.code;
+      const char* integers = row_tile + integers_at(matrix, strip * Tiles) + lane * 16;
 #pragma unroll
       for (int i = 0; i < Tiles * kTileLoads; ++i) {
         spread(load_once(integers + i * kWarp * 16), &words[i / kTileLoads][i % kTileLoads * 4]);
       }
-      const char* own = row_tile + terms_at(strip * Tiles) + term_index(MmaTile::a_row(lane, 0)) * 4;
+      const char* own = row_tile + terms_at(matrix, strip * Tiles) + term_index(MmaTile::a_row(lane, 0)) * 4;
 #pragma unroll
       for (int group = 0; group < ceil_div(Tiles, kGroupTiles); ++group) {
-        const char* address = own + group * MmaTile::kRows * 4;
+        const char* address = own + terms_after(matrix, group * kGroupTiles);
         if constexpr (MmaTile::kARows == 1) {
           terms[group][0] = __ldg(reinterpret_cast<const uint32_t*>(address));
         } else {
@@ -150,7 +185,7 @@ struct Quantized {
 #pragma unroll
       for (int i = 0; i < MmaTile::kAChunks; ++i) {
         const half2 term = as_half2(terms[tile / kGroupTiles][i % MmaTile::kARows]);
-        a[i] = subtract_zero(&words[tile][i * kTileLoads], __high2half2(term));
+        a[i] = subtract_zero(&words[tile][i * kTileLoads], __high2half2(term), code);
         if constexpr (Scaled) {
           const auto scale = [&](uint32_t pair) { return as_bits(__hmul2(as_half2(pair), __low2half2(term))); };
           a[i] = {scale(a[i].x), scale(a[i].y), scale(a[i].z), scale(a[i].w)};

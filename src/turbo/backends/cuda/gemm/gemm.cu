@@ -22,7 +22,7 @@ struct Guess {
 
 GemmClass::GemmClass(const Linear& op)
     : bits(op.matrix->shape.format.quantized() ? op.matrix->shape.format.bits : Dense::kBits),
-      group(bits == Dense::kBits ? 0 : CudaMatrixLayout::stored_group(bits, op.matrix->shape.format.group)),
+      group(bits == Dense::kBits ? 0 : CudaMatrixLayout::kernel_group(bits, op.matrix->shape.format.group)),
       rows(op.matrix->shape.rows),
       columns(op.matrix->shape.columns),
       tokens(2) {

@@ -64,17 +64,20 @@ __global__ void __launch_bounds__(kThreads) pack(PackedMatrix matrix, Upload fro
     const int groups = columns / from.format.group;
     exponent = normalizing_exponent(from.scales, from.format.dtype, groups, 0);
     char* row_tile = matrix.row_tile(row / MmaTile::kRows);
-    for (int column = threadIdx.x * Format::kGroup; column < columns; column += kThreads * Format::kGroup) {
-      const int64_t group = source_row * groups + column / from.format.group;
+    for (int index = threadIdx.x; index < groups; index += kThreads) {
+      const int64_t group = source_row * groups + index;
+      const int tile = index * from.format.group / MmaTile::kDepth;
+      const float scale = ldexpf(read_float(from.scales, from.format.dtype, group), -exponent);
       const int zero = from.zeros ? from.zeros[group] : 1 << (Format::kBits - 1);
-      auto* terms = reinterpret_cast<uint32_t*>(row_tile + Format::terms_at(column / MmaTile::kDepth));
+      auto* terms = reinterpret_cast<uint32_t*>(row_tile + Format::terms_at(matrix, tile));
       terms[Format::term_index(row % MmaTile::kRows)] =
-          pack_halves(ldexpf(read_float(from.scales, from.format.dtype, group), -exponent), -1024.f - zero);
+          from.format.fp8 ? pack_halves(scale * ByteCode::kE4m3Divisor, 0) : pack_halves(scale, -1024.f - zero);
     }
     const int words = columns / 8 * Format::kTileLoads;
     for (int i = threadIdx.x; i < words; i += kThreads) {
       const uint32_t word = static_cast<const uint32_t*>(from.weight)[source_row * words + i];
-      *Format::word_at(row_tile, row % MmaTile::kRows, i) = Format::kBits == 4 ? interleave_nibbles(word) : word;
+      *Format::word_at(matrix, row_tile, row % MmaTile::kRows, i) =
+          Format::kBits == 4 ? interleave_nibbles(word) : word;
     }
   }
   if (threadIdx.x == 0) {
