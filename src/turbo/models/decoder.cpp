@@ -56,12 +56,14 @@ Decoder::Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint,
   needs_.limits.vocabulary = spec.vocabulary;
   rope_frequencies_ = weights.constant("rope frequencies", spec.rope.frequencies);
   Builder builder{spec, shard, footprint, weights, needs_, *rope_frequencies_, kv_bits};
-  const auto token_table = [&](const char* name, const ProjectionSpec& table, Range tokens) {
-    return Projection(builder, {by_output(name, table, spec.vocabulary, spec.hidden, tokens)});
+  const auto token_table = [&](const char* name, const ProjectionSpec& table, Range tokens, bool looked_up = false) {
+    StoredMatrix matrix = by_output(name, table, spec.vocabulary, spec.hidden, tokens);
+    matrix.looked_up = looked_up;
+    return Projection(builder, {matrix});
   };
   const ProjectionSpec embedding{spec.embedding, false, ""};
 
-  embedding_ = token_table("embedding", embedding, {0, spec.vocabulary});
+  embedding_ = token_table("embedding", embedding, {0, spec.vocabulary}, !spec.tied);
   for (const LayerSpec& layer : spec.layers) {
     const std::string name = concat("layers.", layers_.size());
     layers_.push_back({weights.norm_weight(name + ".mixer_norm.weight", spec.hidden),

@@ -8,7 +8,8 @@
 namespace turbo {
 
 Matrix WeightLoader::matrix(const FusedMatrix& fused) {
-  Matrix matrix = backend_.create_matrix(fused.parts.front().name, fused.shape());
+  const StoredMatrix& first = fused.parts.front();
+  Matrix matrix = backend_.create_matrix(first.name, fused.shape(), first.looked_up ? looked_up_ : Memory::device);
   const bool interleaved = fused.fusion == Fusion::interleaved;
   int64_t first_row = 0;
   for (const StoredMatrix& part : fused.parts) {

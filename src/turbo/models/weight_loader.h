@@ -11,7 +11,9 @@ namespace turbo {
 // ModelError.
 class WeightLoader : public WeightStore {
  public:
-  WeightLoader(Backend& backend, WeightSource& source) : backend_(backend), source_(source) {}
+  // `looked_up` is where the matrices go that are only looked up.
+  WeightLoader(Backend& backend, WeightSource& source, Memory looked_up = Memory::device)
+      : backend_(backend), source_(source), looked_up_(looked_up) {}
 
   Matrix matrix(const FusedMatrix& fused) override;
   Buffer norm_weight(const std::string& name, int64_t size) override;
@@ -31,6 +33,7 @@ class WeightLoader : public WeightStore {
 
   Backend& backend_;
   WeightSource& source_;
+  Memory looked_up_;
 };
 
 }  // namespace turbo

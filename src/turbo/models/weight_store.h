@@ -2,6 +2,7 @@
 // store that only counts, and a rank over one that loads, so the two cannot disagree.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,8 @@ struct StoredMatrix {
   std::string row_order = "";
   // The cut counts inputs, which need not fill whole groups, and the rank picks out the columns that take them.
   bool picked = false;
+  // It is never multiplied, and a step reads one row for each token, so it need not be on the device.
+  bool looked_up = false;
 
   MatrixShape kept_shape() const {
     if (picked) return picked_shape(shape, cut.columns.count, !column_order.empty());
@@ -67,9 +70,15 @@ class WeightCounter : public WeightStore {
   explicit WeightCounter(const Footprint& footprint) : footprint_(footprint) {}
 
   int64_t bytes() const { return bytes_; }
+  int64_t looked_up_bytes() const { return looked_up_bytes_; }  // a part of those
+  // An estimate of the most that the loader holds on the host at once.
+  int64_t loading_bytes() const { return loading_bytes_; }
 
   Matrix matrix(const FusedMatrix& fused) override {
-    return {fused.shape(), count(footprint_.matrix_bytes(fused.shape()))};
+    const int64_t bytes = footprint_.matrix_bytes(fused.shape());
+    if (fused.parts.front().looked_up) looked_up_bytes_ += pooled_bytes(bytes);
+    for (const StoredMatrix& part : fused.parts) loading_bytes_ = std::max(loading_bytes_, bytes_to_load(part.shape));
+    return {fused.shape(), count(bytes)};
   }
   Buffer norm_weight(const std::string&, int64_t size) override { return count(size * sizeof(float)); }
   Buffer columns_of(const std::string&, int64_t rows, int64_t, const std::vector<Range>& kept) override {
@@ -85,13 +94,19 @@ class WeightCounter : public WeightStore {
   }
 
  private:
+  // A quantised matrix is made from another layout, or from 16-bit weights.
+  static int64_t bytes_to_load(const MatrixShape& shape) {
+    const int64_t bits = shape.format.quantized() ? shape.format.bits + 16 : 8 * size_of(shape.format.dtype);
+    return shape.rows * shape.columns * bits / 8;
+  }
+
   Buffer count(int64_t bytes) {
     bytes_ += pooled_bytes(bytes);
     return {};
   }
 
   Footprint footprint_;
-  int64_t bytes_ = 0;
+  int64_t bytes_ = 0, looked_up_bytes_ = 0, loading_bytes_ = 0;
 };
 
 }  // namespace turbo

@@ -17,9 +17,10 @@ void Backend::prepare(const OpLimits& limits) {
   on_prepare();
 }
 
-Matrix Backend::create_matrix(std::string name, const MatrixShape& shape) {
+Matrix Backend::create_matrix(std::string name, const MatrixShape& shape, Memory memory) {
   validate_shape(name, shape);
-  Matrix matrix{shape, allocator_.allocate(std::move(name), DType::u8, 1, footprint().matrix_bytes(shape), stream_)};
+  const int64_t bytes = footprint().matrix_bytes(shape);
+  Matrix matrix{shape, allocator_.allocate(std::move(name), DType::u8, 1, bytes, stream_, memory)};
   fill(allocator_, *matrix.storage, 0, stream_);
   return matrix;
 }

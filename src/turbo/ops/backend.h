@@ -31,8 +31,8 @@ class Backend {
   // Allocates the scratch buffer. It comes before any matrix or op.
   void prepare(const OpLimits& limits);
 
-  // Each row must then be written once.
-  Matrix create_matrix(std::string name, const MatrixShape& shape);
+  // Each row must then be written once. A card reads a pinned matrix in place, over its bus, which suits only Embed.
+  Matrix create_matrix(std::string name, const MatrixShape& shape, Memory memory = Memory::device);
   // Packs row r of `part` as row first_row + r * row_step. `part` may be freed on return.
   void write_rows(Matrix& matrix, const HostMatrix& part, int64_t first_row = 0, int64_t row_step = 1);
 
