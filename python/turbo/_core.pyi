@@ -183,6 +183,7 @@ class Plan:
     kv_bytes_per_token: int
     state_bytes_per_sequence: int
     state_blocks: int
+    prefix_caching: bool
     session_len: int
     max_batch_size: int
     prefill_chunk: int
@@ -208,6 +209,7 @@ class Request:
     logit_bias: dict[int, float]  # -inf bans a token
     logprobs: int | None  # how many of the best to report beside the chosen one
     logits: bool  # generate nothing, and deliver the prompt's logits
+    snapshot_points: list[int]  # for a hybrid: lengths of prefixes that later prompts may share; none for its end
 
 class Update:
     request: int

@@ -37,7 +37,7 @@ def generation_job(
     """`config` has been checked by itself."""
     limit = runtime.plan.session_len
     try:
-        ids, continues, shape = runtime.prompts.encode(
+        ids, continues, shape, snapshot_points = runtime.prompts.encode(
             prompt, options, formatted=bool(config.response_format), limit=limit
         )
     except PromptTooLongError as problem:
@@ -53,6 +53,8 @@ def generation_job(
     request.stop_ids = sorted(stops.ids)
     request.logit_bias = _biases(runtime, config)
     request.logprobs = config.logprobs
+    if runtime.plan.state_blocks and runtime.plan.prefix_caching:
+        request.snapshot_points = snapshot_points()
     _set_sampling(request, config, runtime.token_limit)
 
     detokenizer = Detokenizer(runtime.tokenizer, skip_special=config.skip_special_tokens, starts_text=not continues)

@@ -1,6 +1,7 @@
 """Any form of prompt to token ids."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from turbo.text.jinja import find_templates
 from turbo.text.messages import normalize
 from turbo.text.reasoning import END_THINK, THINK, switches_off, thinking_after
 from turbo.text.reply_parser import Shape
+from turbo.text.snapshot_points import snapshot_points
 from turbo.text.tokenizer import Tokenizer
 from turbo.text.tools import ToolChoice, choose_style, tool_use
 
@@ -35,6 +37,7 @@ class Encoded(NamedTuple):
     ids: list[int]
     continues: bool  # the reply goes on from the user's own text, and is not a message of its own
     shape: Shape
+    snapshot_points: Callable[[], list[int]] = list  # only a hybrid model pays for them
 
 
 class PromptEncoder:
@@ -106,7 +109,8 @@ class PromptEncoder:
             shape = shape._replace(
                 thinking=thinking_after(text, continued, possible=possible), split=self._splits or shape.formatted
             )
-        return Encoded(ids, continues, shape)
+        points = functools.partial(snapshot_points, template, self._tokenizer, messages, tools, variables, text, ids)
+        return Encoded(ids, continues, shape, points)
 
     def _encode_text(self, text: str, limit: int, *, add_bos: bool) -> list[int]:
         if limit < INT_MAX and (tokens := self._tokenizer.estimate_if_over(text, limit)):

@@ -87,6 +87,7 @@ void bind_request(py::module_& module) {
   def_field<RequestError>(request, "logit_bias", &Request::logit_bias);
   def_field<RequestError>(request, "logprobs", &Request::logprobs);
   def_field<RequestError>(request, "logits", &Request::logits);
+  def_field<RequestError>(request, "snapshot_points", &Request::snapshot_points);
 }
 
 py::list logprobs_of(const Update& update) {

@@ -47,6 +47,7 @@ void bind_plan(py::module_& module) {
       .def_readonly("kv_bytes_per_token", &Plan::kv_bytes_per_token)
       .def_readonly("state_bytes_per_sequence", &Plan::state_bytes_per_sequence)
       .def_readonly("state_blocks", &Plan::state_blocks)
+      .def_readonly("prefix_caching", &Plan::prefix_caching)
       .def_readonly("session_len", &Plan::session_len)
       .def_readonly("max_batch_size", &Plan::max_batch_size)
       .def_readonly("prefill_chunk", &Plan::prefill_chunk)

@@ -20,6 +20,16 @@ int PageCache::shared_pages(const std::vector<int32_t>& tokens, int count) const
   return depth;
 }
 
+std::vector<PageId> PageCache::match(const PageTable& table, const std::vector<int32_t>& tokens, int count) const {
+  std::vector<PageId> pages(table.pages.begin(), table.pages.begin() + table.indexed);
+  for (int depth = table.indexed; depth < count / page_tokens_; ++depth) {
+    const PageId page = index_.find(block_at(depth, pages.empty() ? kNoPage : pages.back(), tokens));
+    if (page == kNoPage) break;
+    pages.push_back(page);
+  }
+  return pages;
+}
+
 void PageCache::reuse(PageTable& table, const std::vector<int32_t>& tokens, int count) {
   for (; table.indexed < count / page_tokens_; ++table.indexed) {
     const PageId page = index_.find(next_block(table, tokens));
@@ -34,10 +44,7 @@ void PageCache::reuse(PageTable& table, const std::vector<int32_t>& tokens, int 
 }
 
 void PageCache::grow(PageTable& table, int token_count) {
-  while (static_cast<int>(table.pages.size()) < pages_for(token_count)) {
-    table.pages.push_back(pool_.allocate());
-    index_.erase(table.pages.back());
-  }
+  while (static_cast<int>(table.pages.size()) < pages_for(token_count)) table.pages.push_back(allocate());
 }
 
 std::vector<PageId> PageCache::publish(PageTable& table, const std::vector<int32_t>& tokens, int count) {
@@ -49,6 +56,7 @@ std::vector<PageId> PageCache::publish(PageTable& table, const std::vector<int32
       pool_.retain(twin);
       replaced.push_back(std::exchange(own, twin));
     } else {
+      if (block.parent != kNoPage) ++dependents_[block.parent];
       index_.insert(std::move(block), own);
       pool_.keep(own);
     }
@@ -56,22 +64,41 @@ std::vector<PageId> PageCache::publish(PageTable& table, const std::vector<int32
   return replaced;
 }
 
-void PageCache::release(const std::vector<PageId>& pages) {
-  for (auto page = pages.rbegin(); page != pages.rend(); ++page) pool_.release(*page);
+PageId PageCache::allocate() {
+  const PageId page = pool_.allocate();
+  forget(page);
+  return page;
 }
 
-void PageCache::audit(const std::vector<PageId>& held) const {
-  std::vector<int> holders(pool_.total());
+void PageCache::release(const std::vector<PageId>& pages) {
+  for (auto page = pages.rbegin(); page != pages.rend(); ++page) {
+    pool_.release(*page);
+    prune(*page);
+  }
+}
+
+void PageCache::unanchor(PageId page) {
+  --dependents_[page];
+  prune(page);
+}
+
+void PageCache::audit(const std::vector<PageId>& held, const std::vector<PageId>& anchors) const {
+  std::vector<int> holders(pool_.total()), dependents(pool_.total());
   for (const PageId page : held) ++holders[page];
+  for (const PageId page : anchors) ++dependents[page];
   pool_.audit(holders);
   for (PageId page = 0; page < pool_.total(); ++page) {
     const Block* block = index_.block_in(page);
     require(pool_.kept(page) == (block != nullptr), "the pool and the prefix index disagree about page ", page);
     require(block || holders[page] <= 1, "page ", page, " is shared, but is not in the prefix index");
+    require(block || dependents_[page] == 0, "page ", page, " has dependents, but is not in the prefix index");
+    require(!anchored_only_ || !block || holders[page] + dependents_[page] > 0, "page ", page, " is cached in vain");
     if (!block || block->parent == kNoPage) continue;
+    ++dependents[block->parent];
     require(index_.block_in(block->parent) && holders[block->parent] >= holders[page], "page ", page,
             " has outlived its parent, page ", block->parent);
   }
+  require(dependents == dependents_, "the pages' anchors and children have been miscounted");
 }
 
 Block PageCache::block_at(int depth, PageId parent, const std::vector<int32_t>& tokens) const {
@@ -81,6 +108,24 @@ Block PageCache::block_at(int depth, PageId parent, const std::vector<int32_t>& 
 
 Block PageCache::next_block(const PageTable& table, const std::vector<int32_t>& tokens) const {
   return block_at(table.indexed, table.indexed == 0 ? kNoPage : table.pages[table.indexed - 1], tokens);
+}
+
+PageId PageCache::forget(PageId page) {
+  const Block* block = index_.block_in(page);
+  if (!block) return kNoPage;
+  require(dependents_[page] == 0, "page ", page, " was evicted before what follows it");
+  const PageId parent = block->parent;
+  if (parent != kNoPage) --dependents_[parent];
+  index_.erase(page);
+  return parent;
+}
+
+// Frees a cached page that leads to no anchor, and then its parent likewise.
+void PageCache::prune(PageId page) {
+  if (!anchored_only_) return;
+  for (; page != kNoPage && pool_.kept(page) && pool_.holders(page) + dependents_[page] == 0; page = forget(page)) {
+    pool_.evict(page);
+  }
 }
 
 }  // namespace turbo

@@ -19,11 +19,16 @@ struct PageTable {
 // from its end, and no page outlives its parent in the index.
 class PageCache {
  public:
-  PageCache(int pages, int page_tokens) : page_tokens_(page_tokens), pool_(pages), index_(pages) {}
+  // A hybrid model can resume only where it has a snapshot. With `anchored_only`, a page stays cached only for as long
+  // as it or a page that follows it is anchored, and room is made by removing anchors.
+  PageCache(int pages, int page_tokens, bool anchored_only = false)
+      : page_tokens_(page_tokens), anchored_only_(anchored_only), pool_(pages), index_(pages), dependents_(pages) {}
 
   int pages_for(int token_count) const;
   // How many of the pages that `reuse` would give an empty table are in use already, and so cost nothing.
   int shared_pages(const std::vector<int32_t>& tokens, int count) const;
+  // The table's indexed pages, and those that `reuse` would add to them.
+  std::vector<PageId> match(const PageTable& table, const std::vector<int32_t>& tokens, int count) const;
 
   // Extends the table's indexed pages with those that the index has for the first `count` tokens.
   // The table's other pages must be unwritten, since they may be replaced.
@@ -33,20 +38,31 @@ class PageCache {
   // Indexes the full pages among the first `count` tokens. Where the index has the same tokens already, the table
   // takes that page instead. The pages so replaced are returned, to be released once no step reads them.
   [[nodiscard]] std::vector<PageId> publish(PageTable& table, const std::vector<int32_t>& tokens, int count);
+  // A block for any use, with one holder.
+  PageId allocate();
   void release(const std::vector<PageId>& pages);
+  // Of an indexed page.
+  void anchor(PageId page) { ++dependents_[page]; }
+  void unanchor(PageId page);
 
   std::vector<PageId> take_freed() { return pool_.take_freed(); }
   const PagePool& pool() const { return pool_; }
-  // Throws unless `held`, which names a page once for each holder, accounts for every page.
-  void audit(const std::vector<PageId>& held) const;
+  // Throws unless `held`, which names a page once for each holder, accounts for every page, and `anchors` for every
+  // anchor.
+  void audit(const std::vector<PageId>& held, const std::vector<PageId>& anchors = {}) const;
 
  private:
   Block block_at(int depth, PageId parent, const std::vector<int32_t>& tokens) const;
   Block next_block(const PageTable& table, const std::vector<int32_t>& tokens) const;
+  // Takes a page out of the index, if it is there, and returns its parent.
+  PageId forget(PageId page);
+  void prune(PageId page);
 
   int page_tokens_;
+  bool anchored_only_;
   PagePool pool_;
   PrefixIndex index_;
+  std::vector<int> dependents_;  // of each page: its anchors, and its children in the index
 };
 
 }  // namespace turbo

@@ -11,15 +11,10 @@ PagePool::PagePool(int pages) : pages_(pages), free_(pages) { std::iota(free_.rb
 
 PageId PagePool::allocate() {
   require(available() > 0, "all ", total(), " pages are in use");
-  if (free_.empty()) {
-    free_.push_back(cached_.front());
-    freed_.push_back(cached_.front());
-    cached_.pop_front();
-  }
+  if (free_.empty()) evict(cached_.front());
   const PageId page = free_.back();
   free_.pop_back();
   pages_[page].holders = 1;
-  pages_[page].kept = false;
   return page;
 }
 
@@ -39,6 +34,15 @@ void PagePool::release(PageId page) {
     free_.push_back(page);
     freed_.push_back(page);
   }
+}
+
+void PagePool::evict(PageId page) {
+  Page& state = pages_[page];
+  require(state.holders == 0 && state.kept, "page ", page, " was evicted while it was not cached");
+  cached_.erase(state.place);
+  state.kept = false;
+  free_.push_back(page);
+  freed_.push_back(page);
 }
 
 std::vector<PageId> PagePool::take_freed() { return std::exchange(freed_, {}); }

@@ -23,6 +23,8 @@ class PagePool {
   void release(PageId page);
   // When this page loses its last holder, it is cached and not freed.
   void keep(PageId page) { pages_[page].kept = true; }
+  // Frees a cached page.
+  void evict(PageId page);
   // The pages whose contents have been given up since the last call, by freeing or by eviction.
   std::vector<PageId> take_freed();
 
@@ -30,7 +32,8 @@ class PagePool {
   bool kept(PageId page) const { return pages_[page].kept; }
   int total() const { return static_cast<int>(pages_.size()); }
   int cached() const { return static_cast<int>(cached_.size()); }
-  int available() const { return static_cast<int>(free_.size()) + cached(); }
+  int free() const { return static_cast<int>(free_.size()); }
+  int available() const { return free() + cached(); }
   int in_use() const { return total() - available(); }
 
   // Throws unless each page has the given number of holders, and is in exactly one of the three states.

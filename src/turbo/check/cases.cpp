@@ -49,6 +49,7 @@ Verdict judge(const std::function<double()>& run) {
 }  // namespace
 
 Case case_of(const StepCase& spec) { return make_case<StepCheck>("BeginStep", spec); }
+Case case_of(const CopyCase& spec) { return make_case<CopyCheck>("CopyBlocks", spec); }
 Case case_of(const MatrixCase& spec) { return make_case<EmbedCheck>("Embed", spec); }
 Case case_of(const NormCase& spec) { return make_case<NormCheck>("RmsNorm", spec); }
 Case case_of(const GatherCase& spec) { return make_case<GatherCheck>("GatherColumns", spec); }
@@ -63,6 +64,7 @@ std::vector<Case> all_cases(BackendKind kind) {
     for (const auto& spec : specs) cases.push_back(case_of(spec));
   };
   add(step_cases());
+  add(copy_cases());
   add(embed_cases());
   add(norm_cases());
   add(gather_cases());

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "turbo/check/attention.h"
+#include "turbo/check/copy.h"
 #include "turbo/check/linear.h"
 #include "turbo/check/norm.h"
 #include "turbo/check/sample.h"
@@ -35,6 +36,7 @@ struct Case {
 };
 
 Case case_of(const StepCase& spec);
+Case case_of(const CopyCase& spec);
 Case case_of(const MatrixCase& spec);  // of Embed
 Case case_of(const NormCase& spec);
 Case case_of(const GatherCase& spec);

@@ -85,6 +85,10 @@ void DeviceModel::run_head(Range tokens) {
   gather_logits(tokens.count);
 }
 
+void DeviceModel::copy_blocks(Range copies) {
+  if (copies.count > 0) pass_.run(CopyBlocks{*cache_, workspace_.copies->slice_rows(copies.first, copies.count)});
+}
+
 void DeviceModel::poison_page(int page) {
   fill(backend_.allocator(), cache_->slice_rows(page, 1), kPoison, backend_.stream());
 }

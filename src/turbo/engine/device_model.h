@@ -32,6 +32,8 @@ class DeviceModel {
   void run(const StepShape& shape);
   // Leaves in rank 0's workspace the logits of up to max_batch_size tokens of the step that ran last.
   void run_head(Range tokens);
+  // Makes these of the copies that are in the workspace.
+  void copy_blocks(Range copies);
   void poison_page(int page);
 
  private:

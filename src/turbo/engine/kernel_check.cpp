@@ -96,6 +96,7 @@ std::vector<Case> start_up_cases(const ModelSpec& spec, const Plan& plan, Backen
   if (std::any_of(uses.begin(), uses.end(), [](const FormatUse& use) { return use.reordered; })) {
     cases.push_back(case_of(GatherCase{3, 72, 128}));
   }
+  if (plan.state_blocks > 0 && plan.prefix_caching) cases.push_back(case_of(CopyCase{4, 2056}));
   for (const FormatUse& use : uses) add_products(cases, use, kind);
   if (plan.tp > 1) {
     cases.push_back(case_of(ScaleCase{3, 257, false, true}));  // what the ranks have summed

@@ -63,6 +63,7 @@ struct Plan {
   int state_blocks = 0;  // the pages that one sequence's recurrent state takes, on every rank; 0 if it has none
   int steps_in_flight = 1;
   bool prefix_caching = true;
+  int snapshot_interval = 4096;  // the most tokens between two snapshots of a recurrent state
   double step_timeout = Settings().step_timeout;
   std::vector<int> graph_sizes;  // ascending batch sizes; empty for no graphs
   OpLimits limits;

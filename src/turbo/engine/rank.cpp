@@ -76,7 +76,11 @@ void Rank::enqueue(const Step& step, const StepShape& shape) {
   }
   upload_tables(step, shape, flight);
   if (samples_) upload_masks(step, flight);
+  upload_copies(step, flight);
+  const int64_t restores = step.restores.size(), saves = step.saves.size();
+  model_->copy_blocks({0, restores});
   if (shape.sequences > 0) model_->run(shape);
+  model_->copy_blocks({restores, saves});
   if (samples_) download_results(flight);
   stream_.record(flight.done);
   ++launched_;
@@ -98,6 +102,16 @@ void Rank::upload_tables(const Step& step, const StepShape& shape, Flight& fligh
   allocator_.use_on_host("launch", {"tables", staged, Access::write});
   const int64_t used = write_tables(step, shape, plan_.state_blocks, staged, flight.placements);
   copy(allocator_, model_->workspace().tables->first_rows(used), staged.first_rows(used), stream_);
+}
+
+void Rank::upload_copies(const Step& step, const Flight& flight) {
+  const int64_t rows = step.restores.size() + step.saves.size();
+  if (rows == 0) return;
+  const Tensor staged = flight.staging.copies->first_rows(rows);
+  allocator_.use_on_host("launch", {"copies", staged, Access::write});
+  BlockCopy* const saves = std::copy(step.restores.begin(), step.restores.end(), staged.as<BlockCopy>());
+  std::copy(step.saves.begin(), step.saves.end(), saves);
+  copy(allocator_, model_->workspace().copies->first_rows(rows), staged, stream_);
 }
 
 void Rank::upload_masks(const Step& step, const Flight& flight) {

@@ -44,6 +44,7 @@ class Rank {
   void enqueue(const Step& step, const StepShape& shape);
   void upload_counts(const StepSequence& sequence);
   void upload_tables(const Step& step, const StepShape& shape, Flight& flight);
+  void upload_copies(const Step& step, const Flight& flight);
   void upload_masks(const Step& step, const Flight& flight);
   void download_results(const Flight& flight);
   SequenceResult read_result(const Flight& flight, const Placement& placement) const;

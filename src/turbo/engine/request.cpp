@@ -15,6 +15,8 @@ namespace {
 constexpr double kSmallest = 1e-30;
 constexpr double kLargest = 1e30;
 
+constexpr size_t kMaxSnapshotPoints = 8;  // each ends a prefill chunk
+
 float within(const char* field, double value, double low, double high) {
   require<RequestError>(value >= low && value <= high, field, ": expected a number from ", low, " to ", high,
                         ", found ", value);
@@ -85,6 +87,19 @@ std::vector<TokenBias> token_biases(const Request& request, const Job& job, cons
   return biases;
 }
 
+std::vector<int> snapshot_points(const Request& request) {
+  const auto length = static_cast<int64_t>(request.prompt.size());
+  require<RequestError>(request.snapshot_points.size() <= kMaxSnapshotPoints, "snapshot_points: expected at most ",
+                        kMaxSnapshotPoints, ", found ", request.snapshot_points.size());
+  std::vector<int> points;
+  for (const int64_t point : request.snapshot_points) {
+    require<RequestError>(point >= 0 && point <= length, "snapshot_points: expected 0 to ", length, ", found ", point);
+    points.push_back(static_cast<int>(point));
+  }
+  std::sort(points.begin(), points.end());
+  return points;
+}
+
 // Mapped, so that it takes no memory while its request waits, and goes back to the system afterwards.
 Logits allocate_logits(int64_t tokens, int64_t vocabulary) {
   Logits logits{nullptr, tokens, vocabulary};
@@ -114,6 +129,7 @@ Job make_job(const Request& request, const Vocabulary& vocabulary, int session_l
   std::sort(job.stop_ids.begin(), job.stop_ids.end());
   job.sampling = std::make_shared<SamplingParams>(
       SamplingParams{sample_row(request, vocabulary), token_biases(request, job, vocabulary)});
+  job.snapshot_points = snapshot_points(request);
   job.logprobs = request.logprobs.has_value();
   return job;
 }

@@ -37,6 +37,9 @@ struct Request {
   std::map<int64_t, double> logit_bias;  // -infinity bans a token
   std::optional<int64_t> logprobs;       // how many of the best to report beside the chosen one
   bool logits = false;                   // generate nothing, and deliver the prompt's logits
+  // For a hybrid model: lengths of the prompt's prefixes that later prompts are likely to share. None stands for its
+  // end.
+  std::vector<int64_t> snapshot_points;
 };
 
 struct Logits {
@@ -53,6 +56,7 @@ struct Job {
   int max_new_tokens = 0;
   std::vector<int32_t> stop_ids;  // sorted
   std::shared_ptr<const SamplingParams> sampling;
+  std::vector<int> snapshot_points;  // sorted
   bool logprobs = false;
   bool guided = false;  // each sample waits for a mask
   Logits logits;        // if it has values, they are to be filled, and nothing is sampled

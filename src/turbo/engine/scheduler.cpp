@@ -17,13 +17,14 @@ constexpr int kCostDoublingDepth = 32768;
 struct Prefill {
   int start = 0;
   int remaining = 0;
+  int reach = 0;  // the longest chunk: a snapshot can be taken only where one ends
   int chunk = 0;
 
   // A budget is in tokens at depth 0. Deeper ones cost more, so chunks shrink and a step's time stays bounded.
   int64_t token_cost() const { return 1 + start / kCostDoublingDepth; }
   // Lengthens the chunk, and returns what that cost.
   int64_t spend(int64_t budget) {
-    const int64_t tokens = std::min<int64_t>(remaining - chunk, ceil_div(budget, token_cost()));
+    const int64_t tokens = std::min<int64_t>(reach - chunk, ceil_div(budget, token_cost()));
     chunk += static_cast<int>(tokens);
     return std::min(budget, tokens * token_cost());
   }
@@ -36,7 +37,7 @@ int64_t prefill_budget(const std::vector<Prefill>& prefills, int decoding, const
   if (decoding == 0) return most;
   int64_t busy = 0;
   for (const Prefill& prefill : prefills) {
-    busy += std::min<int64_t>(prefill.remaining * prefill.token_cost(), plan.busy_prefill_chunk);
+    busy += std::min<int64_t>(prefill.reach * prefill.token_cost(), plan.busy_prefill_chunk);
   }
   return std::min(most, busy);
 }
@@ -71,10 +72,11 @@ Scheduler::Scheduler(const Plan& plan, const Vocabulary& vocabulary, int page_to
     : plan_(plan),
       vocabulary_(vocabulary),
       page_tokens_(page_tokens),
-      cache_(plan.pages, page_tokens),
+      cache_(plan.pages, page_tokens, hybrid()),
+      states_(cache_, plan.state_blocks),
       free_slots_(plan.max_batch_size) {
-  require(cache_.pages_for(plan.session_len) <= plan.pages, "a session of ", plan.session_len,
-          " tokens does not fit in ", plan.pages, " pages");
+  require(cache_.pages_for(plan.session_len) + plan.state_blocks <= plan.pages, "a session of ", plan.session_len,
+          " tokens", hybrid() ? ", with its recurrent state," : "", " does not fit in ", plan.pages, " pages");
   require(std::min({plan.max_batch_size, plan.prefill_chunk, plan.busy_prefill_chunk, plan.steps_in_flight}) > 0 &&
               plan.step_tokens >= plan.max_batch_size,
           "the plan leaves no room in a step");
@@ -87,6 +89,7 @@ void Scheduler::add(RequestId id, Job job) {
   sequence.tokens = job.prompt;
   // The last token of an answer is never run.
   sequence.position_limit = sequence.length() + std::max(job.max_new_tokens - 1, 0);
+  sequence.points = SnapshotPoints(job, plan_, page_tokens_);
   sequence.job = std::move(job);
   if (sequence.job.max_new_tokens == 0 && !sequence.job.logits.values) {
     sequence.update.finish_reason = FinishReason::length;
@@ -128,8 +131,9 @@ std::optional<Step> Scheduler::schedule() {
   Step step;
   Flight flight;
   add_decodes(step, flight);
-  admit();
+  const bool held_up_by_copies = admit();
   add_prefills(step, flight);
+  if (!held_up_by_copies) add_saves(step, flight);
   if (step.sequences.empty()) return std::nullopt;
   step.freed_pages = cache_.take_freed();
   flights_.push_back(std::move(flight));
@@ -147,14 +151,14 @@ bool Scheduler::mask_is_due() const {
 }
 
 // Preempts until every decoding sequence can have the page for its next token. Steps in flight are committed first,
-// since they may end a sequence, and until then they need the pages of any victim.
+// since they may end a sequence, and until then they need the pages of any victim, and the snapshots that they copy.
 bool Scheduler::make_room_to_decode() {
   for (;; preempt_youngest()) {
     int needed = 0;
     for (const auto& [id, sequence] : running_) {
       if (sequence.decoding()) needed += sequence.scheduled % page_tokens_ == 0;
     }
-    if (needed <= cache_.pool().available()) return true;
+    if (needed <= states_.available()) return true;
     if (!flights_.empty()) return false;
   }
 }
@@ -166,10 +170,11 @@ void Scheduler::preempt_youngest() {
   ++preemptions_;
 }
 
-// A sequence gets the pages for all its tokens at once, and only if that leaves a page for each one that may grow.
-// So whatever is admitted can run for a while, and is not preempted just after its prefill.
+// A sequence gets its state and the pages for all its tokens at once, and only if that leaves a page for each one that
+// may grow. So whatever is admitted can run for a while, and is not preempted just after its prefill.
 // A guided one needs its mask first, so a grammar that is slow to compile holds no slot.
-void Scheduler::admit() {
+// Returns whether the next in line lacks only the room of snapshots that steps are copying.
+bool Scheduler::admit() {
   const auto may_grow = [&](const Sequence& sequence, int pages) {
     return !sequence.ended() && pages < cache_.pages_for(sequence.position_limit);
   };
@@ -182,16 +187,20 @@ void Scheduler::admit() {
     Sequence& sequence = candidate->second;
     if (sequence.lacks_mask()) continue;
     const int pages = cache_.pages_for(sequence.length());
-    const int shared = cache_.shared_pages(sequence.tokens, reusable_tokens(sequence));
+    const int reusable = reusable_tokens(sequence);
+    const int shared = cache_.shared_pages(sequence.tokens, hybrid() ? resumable_tokens(sequence, reusable) : reusable);
     headroom += may_grow(sequence, pages);
-    if (pages - shared + headroom > cache_.pool().available()) return;
+    const int lacking = plan_.state_blocks + pages - shared + headroom - states_.available();
+    if (lacking > 0) return lacking <= states_.pinned_blocks();
     skip_cached_prefix(sequence);
-    cache_.grow(sequence.table, sequence.length());
+    grow(sequence, sequence.length());
+    sequence.state = states_.reserve(sequence.source);
     sequence.slot = free_slots_.back();
     free_slots_.pop_back();
     admitted_.push_back(candidate->first);
     running_.insert(waiting_.extract(candidate));
   }
+  return false;
 }
 
 // The last token is always run, for its logits.
@@ -202,15 +211,20 @@ int Scheduler::reusable_tokens(const Sequence& sequence) const {
 // Until its first chunk is scheduled, a sequence can still gain from what older ones publish.
 void Scheduler::skip_cached_prefix(Sequence& sequence) {
   if (sequence.scheduled > sequence.table.indexed * page_tokens_) return;
-  cache_.reuse(sequence.table, sequence.tokens, reusable_tokens(sequence));
+  cache_.reuse(sequence.table, sequence.tokens, hybrid() ? claim_snapshot(sequence) : reusable_tokens(sequence));
   sequence.scheduled = sequence.table.indexed * page_tokens_;
   if (sequence.length() == sequence.prompt_length()) sequence.update.cached_tokens = sequence.scheduled;
+}
+
+void Scheduler::grow(Sequence& sequence, int token_count) {
+  states_.make_room(cache_.pages_for(token_count) - static_cast<int>(sequence.table.pages.size()));
+  cache_.grow(sequence.table, token_count);
 }
 
 void Scheduler::add_decodes(Step& step, Flight& flight) {
   for (auto& [id, sequence] : running_) {
     if (!sequence.decoding()) continue;
-    cache_.grow(sequence.table, sequence.scheduled + 1);
+    grow(sequence, sequence.scheduled + 1);
     enter(sequence, 1, step, flight);
   }
 }
@@ -221,13 +235,15 @@ void Scheduler::add_prefills(Step& step, Flight& flight) {
   for (auto& [id, sequence] : running_) {
     if (!sequence.prefilling()) continue;
     skip_cached_prefix(sequence);
+    if (sequence.source) add_restore(sequence, step, flight);
     sequences.push_back(&sequence);
-    prefills.push_back({sequence.scheduled, sequence.length() - sequence.scheduled});
+    const int start = sequence.scheduled, end = sequence.length();
+    prefills.push_back({start, end - start, std::min(end, sequence.points.after(start)) - start});
   }
   choose_chunks(prefills, prefill_budget(prefills, static_cast<int>(step.sequences.size()), plan_));
 
   for (size_t i = 0; i < prefills.size(); ++i) {
-    const auto [start, remaining, chunk] = prefills[i];
+    const auto [start, remaining, reach, chunk] = prefills[i];
     if (chunk == 0) continue;
     Sequence& sequence = *sequences[i];
     sequence.prefilled = chunk == remaining;
@@ -244,6 +260,7 @@ StepSequence& Scheduler::enter(Sequence& sequence, int token_count, Step& step, 
   StepSequence& entry = step.sequences.emplace_back();
   entry.slot = sequence.slot;
   entry.start = sequence.scheduled;
+  entry.state = sequence.state;
   entry.prompt_length = sequence.prompt_length();
   if (sequence.prefilled) entry.sampling = sequence.job.sampling;
   if (entry.sampling && sequence.job.guided) {
@@ -265,6 +282,11 @@ void Scheduler::commit(StepResult result) {
   require(result.size() == flight.members.size(), "a step of ", flight.members.size(), " sequences returned ",
           result.size(), " results");
   cache_.release(flight.replaced_pages);
+  for (const auto& [sequence, snapshot] : flight.copies) {
+    states_.unpin(snapshot);
+    --sequence->steps_in_flight;
+    report(*sequence);
+  }
   for (size_t i = 0; i < result.size(); ++i) {
     Sequence& sequence = *flight.members[i].sequence;
     --sequence.steps_in_flight;
@@ -309,6 +331,7 @@ void Scheduler::accept(Sequence& sequence, SequenceResult& result) {
 void Scheduler::publish(Sequence& sequence) {
   if (!plan_.prefix_caching) return;
   const std::vector<PageId> replaced = cache_.publish(sequence.table, sequence.tokens, sequence.length());
+  publish_snapshots(sequence);
   if (sequence.steps_in_flight == 0) return cache_.release(replaced);
   std::vector<PageId>& later = flights_.back().replaced_pages;
   later.insert(later.end(), replaced.begin(), replaced.end());
@@ -333,6 +356,7 @@ void Scheduler::report(Sequence& sequence) {
 }
 
 void Scheduler::vacate(Sequence& sequence) {
+  release_state(sequence);
   cache_.release(std::exchange(sequence.table, {}).pages);
   free_slots_.push_back(sequence.slot);
   sequence.scheduled = 0;
@@ -348,23 +372,27 @@ Stats Scheduler::stats() const {
   stats.running = static_cast<int>(running_.size());
   stats.waiting = static_cast<int>(waiting_.size());
   stats.pages_total = cache_.pool().total();
-  stats.pages_in_use = cache_.pool().in_use();
-  stats.pages_cached = cache_.pool().cached();
+  stats.pages_in_use = cache_.pool().in_use() - states_.snapshot_blocks();
+  stats.pages_cached = cache_.pool().cached() + states_.snapshot_blocks();
   stats.preemptions = preemptions_;
   return stats;
 }
 
 void Scheduler::audit() const {
   std::vector<PageId> held;
+  std::vector<SnapshotId> pins, unproven;
   std::vector<int> slots = free_slots_;
   for (const auto& [id, sequence] : running_) {
     held.insert(held.end(), sequence.table.pages.begin(), sequence.table.pages.end());
+    held.insert(held.end(), sequence.state.begin(), sequence.state.end());
+    for (const Saved& saved : sequence.unproven) unproven.push_back(saved.snapshot);
     slots.push_back(sequence.slot);
   }
   for (const Flight& flight : flights_) {
     held.insert(held.end(), flight.replaced_pages.begin(), flight.replaced_pages.end());
+    for (const Flight::Copy& copy : flight.copies) pins.push_back(copy.snapshot);
   }
-  cache_.audit(held);
+  states_.audit(std::move(held), pins, unproven);
   std::sort(slots.begin(), slots.end());
   require(static_cast<int>(slots.size()) == plan_.max_batch_size &&
               std::adjacent_find(slots.begin(), slots.end()) == slots.end(),

@@ -8,8 +8,10 @@
 #include <vector>
 
 #include "turbo/cache/page_cache.h"
+#include "turbo/cache/state_store.h"
 #include "turbo/engine/plan.h"
 #include "turbo/engine/request.h"
+#include "turbo/engine/snapshot_points.h"
 #include "turbo/engine/step.h"
 #include "turbo/ops/kv_layout.h"
 
@@ -19,8 +21,8 @@ struct Stats {
   int running = 0;
   int waiting = 0;
   int pages_total = 0;
-  int pages_in_use = 0;  // held by requests
-  int pages_cached = 0;  // held only by the prefix index
+  int pages_in_use = 0;  // held by requests, their recurrent states included
+  int pages_cached = 0;  // held only by the prefix index, or by snapshots of states
   int64_t preemptions = 0;
   std::optional<std::string> fault;  // why the engine has stopped
 };
@@ -51,24 +53,33 @@ class Scheduler {
   int steps_in_flight() const { return static_cast<int>(flights_.size()); }
   bool idle() const { return running_.empty() && waiting_.empty(); }
   Stats stats() const;
-  // Throws unless every page and slot is accounted for.
+  // Throws unless every page, snapshot and slot is accounted for.
   void audit() const;
 
  private:
+  struct Saved {
+    int position;
+    SnapshotId snapshot;  // which may have been evicted since
+  };
+
   struct Sequence {
     Job job;
     std::vector<int32_t> tokens;  // the prompt, then what has been committed
     int position_limit = 0;       // the most tokens that it can ever have in the cache
     Update update;                // not yet handed out
     TokenMask mask;               // for its next sample, until that is scheduled
+    SnapshotPoints points;
 
     // The rest holds while it is running.
     int slot = 0;
     PageTable table;
-    int scheduled = 0;       // tokens that are in the cache, or that a step in flight puts there
-    bool prefilled = false;  // all of `tokens` has been scheduled, so its next token is on the device
-    int steps_in_flight = 0;
-    int64_t last_step = 0;  // the number of the last that held it
+    int scheduled = 0;                 // tokens that are in the cache, or that a step in flight puts there
+    bool prefilled = false;            // all of `tokens` has been scheduled, so its next token is on the device
+    int steps_in_flight = 0;           // each copy of its state counts as one more
+    int64_t last_step = 0;             // the number of the last that held it
+    std::vector<PageId> state;         // a hybrid model's, as of `scheduled`
+    std::optional<SnapshotId> source;  // to be copied to `state` by the step that is being scheduled
+    std::vector<Saved> unproven;       // snapshots that no sample has followed yet, in order
 
     int length() const { return static_cast<int>(tokens.size()); }
     int prompt_length() const { return static_cast<int>(job.prompt.size()); }
@@ -85,17 +96,24 @@ class Scheduler {
       Sequence* sequence;
       bool sampled;
     };
+    struct Copy {
+      Sequence* sequence;
+      SnapshotId snapshot;  // pinned
+    };
     std::vector<Member> members;         // in the order of Step::sequences
     std::vector<PageId> replaced_pages;  // that no table holds any more, and no later step reads
+    std::vector<Copy> copies;
   };
 
+  bool hybrid() const { return plan_.state_blocks > 0; }
   Sequence* find_open(RequestId id);
   bool mask_is_due() const;
   bool make_room_to_decode();
   void preempt_youngest();
-  void admit();
+  bool admit();
   int reusable_tokens(const Sequence& sequence) const;
   void skip_cached_prefix(Sequence& sequence);
+  void grow(Sequence& sequence, int token_count);
   void add_decodes(Step& step, Flight& flight);
   void add_prefills(Step& step, Flight& flight);
   StepSequence& enter(Sequence& sequence, int token_count, Step& step, Flight& flight);
@@ -105,10 +123,20 @@ class Scheduler {
   void report(Sequence& sequence);
   void vacate(Sequence& sequence);
 
+  // scheduler_snapshots.cpp
+  int resumable_tokens(const Sequence& sequence, int count) const;
+  int claim_snapshot(Sequence& sequence);
+  void add_restore(Sequence& sequence, Step& step, Flight& flight);
+  void add_saves(Step& step, Flight& flight);
+  bool is_saved(const Sequence& sequence, int position) const;
+  void publish_snapshots(Sequence& sequence);
+  void release_state(Sequence& sequence);
+
   Plan plan_;
   Vocabulary vocabulary_;
   int page_tokens_;
   PageCache cache_;
+  StateStore states_;
   std::vector<int> free_slots_;
   std::map<RequestId, Sequence> running_;
   std::map<RequestId, Sequence> waiting_;

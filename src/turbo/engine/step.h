@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "turbo/ops/batch.h"
 #include "turbo/ops/sampling.h"
 
 namespace turbo {
@@ -40,6 +41,9 @@ struct StepSequence {
 struct Step {
   std::vector<StepSequence> sequences;  // in any order
   std::vector<int32_t> freed_pages;     // since the last step; with checks on they are filled with NaN first
+  // Of recurrent states: from snapshots before the model runs, and to snapshots after it. Each has at most one state
+  // for each batch slot, and no block in it is both a source and a target.
+  std::vector<BlockCopy> restores{}, saves{};
 };
 
 // Ids are as the device gave them. The scheduler checks them, so that a bad one fails only its own request.

@@ -40,6 +40,13 @@ void validate(const StepSequence& sequence, const Plan& plan, int token_limit) {
   for (const TokenBias& bias : sequence.sampling->biases) validate_range("a token id", bias.token, 0, vocabulary - 1);
 }
 
+void validate(const std::vector<BlockCopy>& copies, const Plan& plan) {
+  validate_range("a number of blocks to copy", copies.size(), 0, int64_t{plan.max_batch_size} * plan.state_blocks);
+  for (const BlockCopy& copy : copies) {
+    for (const int32_t block : {copy.source, copy.target}) validate_range("a block to copy", block, 0, plan.pages - 1);
+  }
+}
+
 // Appends sequences to the tables of a block in host memory.
 class TableWriter {
  public:
@@ -145,6 +152,8 @@ void validate(const Step& step, const Plan& plan, int token_limit) {
   validate_range("a number of tokens", tokens, 0, plan.step_tokens);
   for (const StepSequence& sequence : step.sequences) validate(sequence, plan, token_limit);
   validate_indices("a page", step.freed_pages, plan.pages);
+  validate(step.restores, plan);
+  validate(step.saves, plan);
 }
 
 int64_t write_tables(const Step& step, const StepShape& shape, int state_blocks, const Tensor& block,

@@ -25,6 +25,12 @@ Workspace::Workspace(const Plan& plan, int rank, const Needs& needs, DType activ
   for (int step = 0; step < plan.steps_in_flight; ++step) {
     staging.emplace_back().tables = allocate("staged tables", DType::i32, table_values, 1, Memory::pinned);
   }
+  if (const int64_t rows = 2 * sequences * plan.state_blocks; rows > 0) {
+    copies = allocate("copies", DType::i32, rows, kRecordColumns<BlockCopy>, Memory::device);
+    for (Staging& step : staging) {
+      step.copies = allocate("staged copies", DType::i32, rows, kRecordColumns<BlockCopy>, Memory::pinned);
+    }
+  }
   if (rank != 0) return;
 
   logits = allocate("logits", DType::f32, sequences, vocabulary, Memory::device);

@@ -16,7 +16,7 @@ struct Workspace {
 
   // The pinned memory of one step in flight.
   struct Staging {
-    Buffer tables, masks, chosen, best;
+    Buffer tables, copies, masks, chosen, best;
   };
 
   // Of the plan, it reads `limits`, `state_blocks`, `steps_in_flight` and `tp`. Rank 0, which samples, has the most.
@@ -26,6 +26,7 @@ struct Workspace {
 
   Buffer residual, normed, inner, queries, gathered;
   Buffer tables;                 // the block of StepTables
+  Buffer copies;                 // of CopyBlocks: a step's restores, then its saves
   Buffer positions, cache_rows;  // of Batch
   Buffer slots;                  // of BeginStep and Sample
   // With several ranks, [sequences, Needs::logit_columns] f32; on rank 0 there follow as many rows for each other rank.

@@ -27,6 +27,12 @@ struct BatchSequence {
   int32_t first_page;  // where its page table begins in `Batch::pages`
 };
 
+// Two blocks of the cache's pool.
+struct BlockCopy {
+  int32_t source;
+  int32_t target;
+};
+
 struct Batch {
   Tensor sequences;   // [sequences] BatchSequence, whose tokens follow one another
   Tensor pages;       // [any, 1] i32: the sequences' page tables, end to end

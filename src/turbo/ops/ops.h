@@ -21,6 +21,13 @@ struct BeginStep {
   Tensor slots;  // [slots] SlotState
 };
 
+// pool[target] = pool[source], bit for bit: how a recurrent state is saved and restored.
+// No block is a target twice, or both a source and a target.
+struct CopyBlocks {
+  Tensor pool;    // [blocks, a multiple of 8] f16
+  Tensor copies;  // [count] BlockCopy
+};
+
 // out[t] = table[ids[t]]. The table may be the output head's matrix.
 // An id outside it reads the last row: a sampled id gets here before the host can check it and fail its request.
 struct Embed {
@@ -125,6 +132,7 @@ struct Sample {
   Tensor best;
 };
 
-using Op = std::variant<BeginStep, Embed, RmsNorm, GatherColumns, Linear, Scale, RopeAndCache, Attention, Sample>;
+using Op =
+    std::variant<BeginStep, CopyBlocks, Embed, RmsNorm, GatherColumns, Linear, Scale, RopeAndCache, Attention, Sample>;
 
 }  // namespace turbo

@@ -14,6 +14,8 @@ std::vector<Use> uses(const BeginStep& op) {
           {"cache_rows", op.batch.cache_rows, kWrite}, {"slots", op.slots, kRead}};
 }
 
+std::vector<Use> uses(const CopyBlocks& op) { return {{"pool", op.pool, kWrite}, {"copies", op.copies, kRead}}; }
+
 std::vector<Use> uses(const Embed& op) {
   return {{"table", *op.table->storage, kRead}, {"ids", op.ids, kRead}, {"out", op.out, kWrite}};
 }
@@ -58,8 +60,8 @@ std::vector<Use> uses(const Sample& op) {
 }  // namespace
 
 const char* name_of(const Op& op) {
-  constexpr const char* kNames[] = {"BeginStep", "Embed",        "RmsNorm",   "GatherColumns", "Linear",
-                                    "Scale",     "RopeAndCache", "Attention", "Sample"};
+  constexpr const char* kNames[] = {"BeginStep", "CopyBlocks", "Embed",        "RmsNorm",   "GatherColumns",
+                                    "Linear",    "Scale",      "RopeAndCache", "Attention", "Sample"};
   static_assert(std::size(kNames) == std::variant_size_v<Op>);
   return kNames[op.index()];
 }

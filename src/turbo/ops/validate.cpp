@@ -26,6 +26,13 @@ class Validator {
     records<SlotState>("slots", op.slots, op.slots.rows);
   }
 
+  void operator()(const CopyBlocks& op) const {
+    multiple_of_8("block size", op.pool.columns);
+    tensor("pool", op.pool, DType::f16, op.pool.rows, op.pool.columns);
+    within("copies", op.copies.rows, op.pool.rows - 1);
+    records<BlockCopy>("copies", op.copies, op.copies.rows);
+  }
+
   void operator()(const Embed& op) const {
     const MatrixShape& shape = matrix("table", op.table);
     within("tokens", op.ids.rows, limits_.tokens);

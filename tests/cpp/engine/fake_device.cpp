@@ -45,6 +45,22 @@ SequenceResult sample(uint64_t context, uint64_t counts, int position, int promp
   return {{{kNothingAllowed, 0}}, {}};
 }
 
+// Each block of a state holds it in a way of its own, so that their order matters.
+uint64_t state_mark(size_t index) { return uint64_t{index} << 8; }
+
+// Every block that a step reads or writes.
+std::vector<int32_t> blocks_of(const Step& step) {
+  std::vector<int32_t> blocks;
+  for (const StepSequence& sequence : step.sequences) {
+    blocks.insert(blocks.end(), sequence.pages.begin(), sequence.pages.end());
+    blocks.insert(blocks.end(), sequence.state.begin(), sequence.state.end());
+  }
+  for (const auto* copies : {&step.restores, &step.saves}) {
+    for (const BlockCopy& copy : *copies) blocks.insert(blocks.end(), {copy.source, copy.target});
+  }
+  return blocks;
+}
+
 }  // namespace
 
 FakeDevice::FakeDevice(const Plan& plan, int page_tokens)
@@ -66,15 +82,19 @@ void FakeDevice::check(const Step& step) const {
     require(slots.insert(sequence.slot).second, "a slot is in a step twice");
     require(end <= plan_.session_len, "a sequence is longer than the session");
     require(static_cast<int>(sequence.pages.size()) == ceil_div(end, page_tokens_), "a page table has the wrong size");
+    require(static_cast<int>(sequence.state.size()) == plan_.state_blocks, "a state has the wrong size");
     tokens += sequence.token_count();
     prompt_tokens += static_cast<int>(sequence.tokens.size());
   }
   require(tokens <= plan_.step_tokens && prompt_tokens <= plan_.prefill_chunk, "a step has too many tokens");
+  const auto copies = static_cast<int>(std::max(step.restores.size(), step.saves.size()));
+  require(copies <= plan_.max_batch_size * plan_.state_blocks, "a step has too many copies");
 
   const std::set<int32_t> freed(step.freed_pages.begin(), step.freed_pages.end());
   for (const Step& unfinished : queue_) {
+    for (const int32_t page : blocks_of(unfinished))
+      require(!freed.count(page), "a page was freed under a step in flight");
     for (const StepSequence& earlier : unfinished.sequences) {
-      for (const int32_t page : earlier.pages) require(!freed.count(page), "a page was freed under a step in flight");
       for (const StepSequence& later : step.sequences) {
         require(
             later.slot != earlier.slot || (later.start > earlier.start && !(earlier.sampling && !later.tokens.empty())),
@@ -88,10 +108,39 @@ StepResult FakeDevice::finish() {
   require(!queue_.empty(), "no step is in flight");
   const Step step = std::move(queue_.front());
   queue_.pop_front();
-  for (const int32_t page : step.freed_pages) std::fill_n(&cells_.at(page * page_tokens_), page_tokens_, kUnwritten);
+  for (const int32_t page : step.freed_pages) std::fill_n(block(page), page_tokens_, kUnwritten);
+  copy(step.restores);
   StepResult result;
   for (const StepSequence& sequence : step.sequences) result.push_back(run(sequence));
+  for (const BlockCopy& save : step.saves) require(*block(save.target) == kUnwritten, "a live block was overwritten");
+  copy(step.saves);
   return result;
+}
+
+void FakeDevice::copy(const std::vector<BlockCopy>& copies) {
+  std::set<int32_t> targets;
+  for (const BlockCopy& each : copies) require(targets.insert(each.target).second, "a block is a target twice");
+  for (const auto& [source, target] : copies) {
+    require(!targets.count(source), "a block is both a source and a target");
+    require(*block(source) != kUnwritten, "a dead block was copied");
+    std::copy_n(block(source), page_tokens_, block(target));
+  }
+}
+
+uint64_t FakeDevice::read_state(const StepSequence& sequence) {
+  const uint64_t state = *block(sequence.state.front());
+  require((state == kUnwritten) == (sequence.start == 0), "a live state was overwritten, or a dead one read");
+  for (size_t i = 0; i < sequence.state.size(); ++i) {
+    const uint64_t expected = state == kUnwritten ? kUnwritten : state ^ state_mark(i);
+    require(*block(sequence.state[i]) == expected, "a state's blocks do not belong together");
+  }
+  return state;
+}
+
+void FakeDevice::write_state(const StepSequence& sequence, uint64_t state) {
+  for (size_t i = 0; i < sequence.state.size(); ++i) {
+    std::fill_n(block(sequence.state[i]), page_tokens_, state ^ state_mark(i));
+  }
 }
 
 SequenceResult FakeDevice::run(const StepSequence& sequence) {
@@ -111,6 +160,7 @@ SequenceResult FakeDevice::run(const StepSequence& sequence) {
     uint64_t& cell = cells_.at(sequence.pages[position / page_tokens_] * page_tokens_ + position % page_tokens_);
     const int row = position - sequence.start;
     require((cell == kUnwritten) == (row >= 0), row >= 0 ? "a live cell was overwritten" : "a dead cell was read");
+    if (row == 0 && !sequence.state.empty()) before = read_state(sequence);
     if (row >= 0) cell = corrupting ? kNan : next_cell(before, tokens[row]);
     before = cell;
     context = attend(context, cell);
@@ -118,6 +168,7 @@ SequenceResult FakeDevice::run(const StepSequence& sequence) {
       sequence.logits[row * kFakeVocabulary.size + token] = logit_of(context, token);
     }
   }
+  write_state(sequence, before);
   if (!sequence.sampling) return {};
 
   if (!sequence.history.empty()) slot.counts = 0;

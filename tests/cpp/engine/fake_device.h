@@ -1,4 +1,4 @@
-// A stand-in for a rank, whose answers go wrong if the scheduler misuses a page or a slot.
+// A stand-in for a rank, whose answers go wrong if the scheduler misuses a page, a state or a slot.
 #pragma once
 
 #include <deque>
@@ -20,6 +20,7 @@ inline constexpr uint64_t kStraySeed = 2;       // its third sample is outside t
 
 // It runs a step as late as it can, reading and writing a cache through the page tables, and draws each token from a
 // hash of all that it reads back. It throws on a step that breaks a rule of step.h or a limit of the plan.
+// If the plan has state blocks, they hold a hash of all the tokens so far, from which each new cell is made.
 class FakeDevice : public Executor {
  public:
   FakeDevice(const Plan& plan, int page_tokens);
@@ -35,7 +36,12 @@ class FakeDevice : public Executor {
   };
 
   void check(const Step& step) const;
+  void copy(const std::vector<BlockCopy>& copies);
+  uint64_t read_state(const StepSequence& sequence);
+  void write_state(const StepSequence& sequence, uint64_t state);
   SequenceResult run(const StepSequence& sequence);
+
+  uint64_t* block(int32_t index) { return &cells_.at(index * page_tokens_); }
 
   Plan plan_;
   int page_tokens_;

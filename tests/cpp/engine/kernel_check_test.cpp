@@ -45,7 +45,8 @@ class KernelCheck : public testing::TestWithParam<BackendKind> {
 };
 
 TEST_P(KernelCheck, APlantedWrongKernelIsCaughtAndNamedInEachOp) {
-  const ModelSpec spec = spec_with(kAwq, true);
+  ModelSpec spec = spec_with(kAwq, true);
+  spec.layers.push_back({DeltaNetSpec{{2, 2, 32, 32}, {}, {}, {}, {}, {}, {}, {}}, spec.layers[0].feed_forward});
   WrongKernel none{""};
   start(spec, none, 2);
   ASSERT_EQ(none.ops_run.size(), std::variant_size_v<Op>);

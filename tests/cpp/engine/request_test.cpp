@@ -49,6 +49,13 @@ TEST(Request, IdsOutsideTheVocabularyAreRefusedByField) {
   }
 }
 
+TEST(Request, SnapshotPointsAreFewAndWithinThePrompt) {
+  EXPECT_EQ(refusal([](Request& r) { r.snapshot_points = {3, 0, 3}; }), "accepted");
+  EXPECT_EQ(refusal([](Request& r) { r.snapshot_points = {4}; }), "snapshot_points: expected 0 to 3, found 4");
+  EXPECT_EQ(refusal([](Request& r) { r.snapshot_points = {-1}; }), "snapshot_points: expected 0 to 3, found -1");
+  EXPECT_EQ(refusal([](Request& r) { r.snapshot_points.resize(9); }), "snapshot_points: expected at most 8, found 9");
+}
+
 TEST(Request, NumbersThatTheSamplerCannotUseAreRefusedByField) {
   const struct {
     std::string name;

@@ -34,6 +34,13 @@ Plan random_plan(Random& random, int page_tokens) {
   return plan;
 }
 
+// Half of the pools hold nothing but one session and its state.
+void add_states(Random& random, Plan& plan) {
+  plan.state_blocks = random.between(1, 5);
+  plan.pages += plan.state_blocks * (random.one_in(2) ? 1 : random.between(2, 10));
+  plan.snapshot_interval = random.between(1, 24);
+}
+
 Request random_request(Random& random, const Rig& rig) {
   const int longest = rig.plan.session_len - 1;
   const int length = random.between(1, random.one_in(3) ? longest : std::max(longest / 4, 1));
@@ -52,6 +59,9 @@ Request random_request(Random& random, const Rig& rig) {
   if (random.one_in(3)) request.frequency_penalty = 1;
   if (random.one_in(3)) request.logprobs = random.between(0, 2);
   request.logits = random.one_in(12);
+  while (rig.plan.state_blocks > 0 && request.snapshot_points.size() < 3 && random.one_in(2)) {
+    request.snapshot_points.push_back(random.between(0, static_cast<int>(request.prompt.size())));
+  }
   return request;
 }
 
@@ -59,9 +69,20 @@ Request random_request(Random& random, const Rig& rig) {
 struct Coverage {
   int64_t preemptions = 0;
   int cache_hits = 0;
+  int steps_that_restore = 0, steps_that_save = 0;
+  int saves_in_decoding = 0;
   int early_stops = 0;  // where the grammar overruled a minimum length
   int sleeps = 0;       // with nothing to do but wait for a mask
   std::map<FinishReason, int> endings;
+
+  // Returns whether there is a step.
+  bool count(const std::optional<Step>& step) {
+    if (!step) return false;
+    steps_that_restore += !step->restores.empty();
+    steps_that_save += !step->saves.empty();
+    saves_in_decoding += !step->saves.empty() && step->sequences.back().tokens.empty();
+    return true;
+  }
 };
 
 // Counts the steps that pass while a request is the oldest. It is in each of them and is never preempted, so it needs
@@ -102,11 +123,13 @@ void expect_solo_answer(const Rig& rig, RequestId id, bool cancelled) {
   EXPECT_LT(answer.cached_tokens, static_cast<int>(rig.requests[id].prompt.size()));
 }
 
-void run_at_random(uint64_t seed, bool with_guides, Coverage& coverage) {
+void run_at_random(uint64_t seed, bool with_guides, bool with_states, Coverage& coverage) {
   constexpr int kRequests = 40;
   Random random(seed);
   const int page_tokens = random.between(1, 4);
-  Rig rig(random_plan(random, page_tokens), page_tokens);
+  Plan plan = random_plan(random, page_tokens);
+  if (with_states) add_states(random, plan);
+  Rig rig(plan, page_tokens);
   const int arrival_gap = random.between(1, 12);
   std::set<RequestId> cancelled;
   ProgressWatch watch;
@@ -125,7 +148,7 @@ void run_at_random(uint64_t seed, bool with_guides, Coverage& coverage) {
       rig.cancel(id);
     }
     const bool in_flight = rig.scheduler.steps_in_flight() > 0;
-    if ((in_flight && random.one_in(5)) || !rig.launch()) {
+    if ((in_flight && random.one_in(5)) || !coverage.count(rig.launch())) {
       const Stats stats = rig.scheduler.stats();
       if (!in_flight && !rig.scheduler.idle()) {
         // The forward loop would sleep now. A request that has its mask may wait only for room that others hold.
@@ -156,13 +179,13 @@ void run_at_random(uint64_t seed, bool with_guides, Coverage& coverage) {
   coverage.preemptions += rig.scheduler.stats().preemptions;
 }
 
-Coverage run_many(bool with_guides) {
+Coverage run_many(bool with_guides, bool with_states = false) {
   Coverage coverage;
   for (uint64_t seed = 0; seed < 500 && !testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(concat("seed ", seed));
-    EXPECT_NO_THROW(run_at_random(seed, with_guides, coverage));
+    EXPECT_NO_THROW(run_at_random(seed, with_guides, with_states, coverage));
   }
-  EXPECT_GT(coverage.preemptions, 500);
+  EXPECT_GT(coverage.preemptions, with_states ? 100 : 500);  // states leave room for fewer at once
   EXPECT_GT(coverage.cache_hits, 500);
   for (const auto reason : {FinishReason::stop, FinishReason::length, FinishReason::abort, FinishReason::error}) {
     EXPECT_GT(coverage.endings[reason], 500);
@@ -179,6 +202,15 @@ TEST(SchedulerProperty, SoItIsWithGuidedRequestsWhoseMasksComeAtAnyTime) {
   const Coverage coverage = run_many(true);
   EXPECT_GT(coverage.early_stops, 50);
   EXPECT_GT(coverage.sleeps, 500);
+}
+
+TEST(SchedulerProperty, SoItIsWithRecurrentStatesAndTheirSnapshots) {
+  for (const bool with_guides : {false, true}) {
+    const Coverage coverage = run_many(with_guides, true);
+    EXPECT_GT(coverage.steps_that_restore, 500);
+    EXPECT_GT(coverage.steps_that_save, 500);
+    EXPECT_GT(coverage.saves_in_decoding, 500);
+  }
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "ops/suite.h"
 #include "turbo/check/attention.h"
+#include "turbo/check/copy.h"
 #include "turbo/check/linear.h"
 #include "turbo/check/norm.h"
 #include "turbo/check/sample.h"
@@ -9,6 +10,7 @@ namespace turbo::test {
 namespace {
 
 TURBO_COMPARE_WITH_REFERENCE(BeginStepOp, StepCheck, step_cases());
+TURBO_COMPARE_WITH_REFERENCE(CopyBlocksOp, CopyCheck, copy_cases());
 TURBO_COMPARE_WITH_REFERENCE(EmbedOp, EmbedCheck, embed_cases());
 TURBO_COMPARE_WITH_REFERENCE(RmsNormOp, NormCheck, norm_cases());
 TURBO_COMPARE_WITH_REFERENCE(GatherColumnsOp, GatherCheck, gather_cases());

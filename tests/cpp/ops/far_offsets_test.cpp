@@ -1,6 +1,9 @@
 // Ops at offsets beyond 2^32 elements. Only a few pages of each huge buffer are ever touched.
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <numeric>
+
 #include "ops/suite.h"
 #include "turbo/check/compare.h"
 #include "turbo/check/matrix.h"
@@ -62,6 +65,23 @@ TEST_P(FarOffsets, AFarPageHoldsAndGivesWhatANearOneDoes) {
   };
   const auto near = prefill_and_decode(0);
   EXPECT_TRUE(prefill_and_decode(far) == near);
+}
+
+TEST_P(FarOffsets, BlocksAreCopiedToAndFromAFarOne) {
+  constexpr int kColumns = 4096;
+  constexpr int32_t kFarBlock = kFar / kColumns + 2;  // which would wrap round to block 2
+  backend = open_prepared(GetParam(), {1, 1, 1});
+  const Tensor pool = huge(DType::f16, kFarBlock + 1, kColumns);
+  if (!pool) GTEST_SKIP() << "the device has no 8 GiB to spare";
+
+  Rig rig(*backend);
+  std::vector<uint16_t> blocks(3 * kColumns);
+  std::iota(blocks.begin(), blocks.end(), 0);
+  rig.write(pool.first_rows(3), blocks);
+  rig.run(CopyBlocks{pool, rig.records("copies", std::vector<BlockCopy>{{0, kFarBlock}})});
+  rig.run(CopyBlocks{pool, rig.records("copies", std::vector<BlockCopy>{{kFarBlock, 1}})});
+  std::copy_n(blocks.begin(), kColumns, blocks.begin() + kColumns);
+  EXPECT_TRUE(rig.read<uint16_t>(pool.first_rows(3)) == blocks);
 }
 
 TEST_P(FarOffsets, RowsOfAStridedOutputAreThoseOfAContiguousOne) {

@@ -37,6 +37,7 @@ class LentDevice : public Device {
 };
 
 Tensor result_of(const BeginStep& op) { return op.batch.positions; }
+Tensor result_of(const CopyBlocks& op) { return op.pool; }
 Tensor result_of(const RopeAndCache& op) { return op.queries; }
 Tensor result_of(const Sample& op) { return op.chosen; }
 template <class Arguments>

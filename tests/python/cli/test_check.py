@@ -6,7 +6,17 @@ import pytest
 from turbo import _core
 from turbo.cli import main
 
-OPS = ["BeginStep", "Embed", "RmsNorm", "GatherColumns", "Linear", "Scale", "RopeAndCache, Attention", "Sample"]
+OPS = [
+    "BeginStep",
+    "CopyBlocks",
+    "Embed",
+    "RmsNorm",
+    "GatherColumns",
+    "Linear",
+    "Scale",
+    "RopeAndCache, Attention",
+    "Sample",
+]
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ struct Resources {
 void pack(ThreadPool& pool, Matrix& matrix, const HostMatrix& part, int64_t first_row, int64_t row_step);
 
 void launch(const Resources& cpu, const BeginStep& op);
+void launch(const Resources& cpu, const CopyBlocks& op);
 void launch(const Resources& cpu, const Embed& op);
 void launch(const Resources& cpu, const RmsNorm& op);
 void launch(const Resources& cpu, const GatherColumns& op);

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "turbo/backends/cuda/kernels.h"
 
 namespace turbo::cuda {
@@ -28,6 +30,14 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// The grid is [copies, parts of one]. A block of the pool is `vectors` long.
+__global__ void __launch_bounds__(kThreads) copy_blocks(uint4* pool, int64_t vectors, const BlockCopy* copies) {
+  const BlockCopy copy = copies[blockIdx.x];
+  const uint4* __restrict__ source = pool + copy.source * vectors;
+  uint4* __restrict__ target = pool + copy.target * vectors;
+  for (int64_t i = blockIdx.y * kThreads + threadIdx.x; i < vectors; i += gridDim.y * kThreads) target[i] = source[i];
+}
+
 }  // namespace
 
 void launch(const BeginStep& op, const Launcher& launcher) {
@@ -37,6 +47,16 @@ void launch(const BeginStep& op, const Launcher& launcher) {
            batch.positions.as<int32_t>(), batch.cache_rows.as<int32_t>());
 }
 
-void load_step_kernels() { load_kernel(begin_step); }
+void launch(const CopyBlocks& op, const Launcher& launcher) {
+  constexpr int64_t kMostParts = 64;  // with a state's tens of blocks, enough to fill any card
+  const int64_t vectors = op.pool.columns * sizeof(half) / sizeof(uint4);
+  const dim3 grid(op.copies.rows, std::min(ceil_div(vectors, kThreads), kMostParts));
+  launcher("CopyBlocks", copy_blocks, grid, kThreads, 0, op.pool.as<uint4>(), vectors, op.copies.as<BlockCopy>());
+}
+
+void load_step_kernels() {
+  load_kernel(begin_step);
+  load_kernel(copy_blocks);
+}
 
 }  // namespace turbo::cuda

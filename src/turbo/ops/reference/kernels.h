@@ -7,6 +7,7 @@ namespace turbo::reference {
 void pack(Matrix& matrix, const HostMatrix& part, int64_t first_row, int64_t row_step);
 
 void run(const BeginStep& op);
+void run(const CopyBlocks& op);
 void run(const Embed& op);
 void run(const RmsNorm& op);
 void run(const GatherColumns& op);

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "turbo/ops/reference/kernels.h"
 
 namespace turbo::reference {
@@ -23,6 +25,13 @@ void run(const BeginStep& op) {
       positions[token] = position;
       cache_rows[token] = pages[position / kPageTokens] * kPageTokens + position % kPageTokens;
     }
+  }
+}
+
+void run(const CopyBlocks& op) {
+  for (int64_t index = 0; index < op.copies.rows; ++index) {
+    const BlockCopy& copy = *op.copies.row<BlockCopy>(index);
+    std::copy_n(op.pool.row<uint16_t>(copy.source), op.pool.columns, op.pool.row<uint16_t>(copy.target));
   }
 }
 
