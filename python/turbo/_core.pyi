@@ -169,17 +169,34 @@ class Settings:
 
 class DeviceDescription:
     def __init__(
-        self, kind: BackendKind, name: str, free_bytes: int, drives_display: bool = False, cards: int = 1
+        self,
+        kind: BackendKind,
+        name: str,
+        free_bytes: int,
+        drives_display: bool = False,
+        cards: int = 1,
+        host_bytes: int = 0,
     ) -> None: ...
+    kind: BackendKind
+    name: str
+    free_bytes: int
 
 class Plan:
     fits: bool
     refusal: str
+    suggestions: list[str]
     notes: list[str]
     device_bytes: int
     weights_bytes: int
     workspace_bytes: int
     cache_bytes: int
+    margin_bytes: int
+    driver_bytes: int
+    staging_bytes: int
+    host_embedding_bytes: int
+    loading_bytes: int
+    kv_bits: int
+    tp: int
     kv_bytes_per_token: int
     state_bytes_per_sequence: int
     state_blocks: int
@@ -188,8 +205,12 @@ class Plan:
     max_batch_size: int
     prefill_chunk: int
     pages: int
+    def requests_at_once(self, tokens: int) -> int: ...
 
-def make_plan(spec: ModelSpec, settings: Settings, device: DeviceDescription) -> Plan: ...
+def make_plan(
+    spec: ModelSpec, settings: Settings, device: DeviceDescription, smaller: Sequence[tuple[str, ModelSpec]] = ()
+) -> Plan:
+    """`smaller` holds flags that a refusal may suggest, each with the model that it makes."""
 
 # engine/engine.h
 

@@ -1,4 +1,4 @@
-"""Chooses a device for each rank, and opens their back ends."""
+"""Chooses a device for each rank, says how much room it has, and opens the back ends."""
 
 import importlib.util
 import logging
@@ -7,7 +7,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from turbo import _core
+from turbo import _cards, _core
 from turbo._fields import INT_MAX
 from turbo.config import EngineConfig
 from turbo.errors import DeviceError, OutOfMemoryError
@@ -15,18 +15,61 @@ from turbo.errors import DeviceError, OutOfMemoryError
 logger = logging.getLogger(__name__)
 
 _DISPLAY_BYTES = 2**30  # what the plan adds to the margin of a card that drives one
+_MOST_CARDS = 8  # that a suggestion counts on in a machine that is only named
+_AMPLE_BYTES = 2**50
+
+
+class Part(NamedTuple):
+    name: str
+    bytes: int
+    remark: str
+
+
+class Room(NamedTuple):
+    """One rank's part of the tightest device."""
+
+    description: _core.DeviceDescription
+    total_bytes: int
+    held: list[Part]  # what is not free before the model loads
+    threads: int = 1
 
 
 class Device(NamedTuple):
     backend: _core.Backend
-    description: _core.DeviceDescription
-    threads: int  # of each rank
+    room: Room
     name: str
 
 
 def open_device(config: EngineConfig) -> Device:
     visible = _start_driver(config)
     return _open_cards(config, visible) if visible else _open_cpu(config)
+
+
+def survey_device(config: EngineConfig) -> Room:
+    """The room that `open_device` would find, with no CUDA library and no context."""
+    visible = _start_driver(config)
+    if not visible:
+        return _open_cpu(config).room
+    held = {}
+    for card in _choose_cards(config, visible):
+        free = _cards.free_bytes(card.bus_id)
+        if free is None:
+            others = Part("Other processes", 0, "not known, since the driver's NVML did not answer")
+        else:
+            others = Part("Other processes", max(card.total_bytes - free, 0), "")
+        held[card.ordinal] = [others, *_overheads(card.architecture, config)]
+    return _tightest(config, visible, held)
+
+
+def known_room(card: _cards.KnownCard, config: EngineConfig) -> Room:
+    """Idle cards of one kind, in a host with memory to spare."""
+    ordinals = list(config.devices or range(config.tp))
+    total = int(card.usable_gib * _cards.GIB)
+    total, held = _share(total, _overheads(card.architecture, config), max(map(ordinals.count, ordinals)))
+    free, cards = max(total - sum(part.bytes for part in held), 0), 1 if config.devices else _MOST_CARDS
+    return Room(
+        _core.DeviceDescription(_core.BackendKind.cuda, card.name, free, False, cards, _AMPLE_BYTES), total, held
+    )
 
 
 def choose_cards(config: EngineConfig) -> list[_core.Card]:
@@ -45,7 +88,7 @@ def _open_cpu(config: EngineConfig) -> Device:
     threads = max((config.threads or _core.default_threads()) // config.tp, 1)
     backend = _core.Backend(_core.BackendKind.cpu, threads=threads, ordinals=range(config.tp))
     description = _core.DeviceDescription(_core.BackendKind.cpu, "CPU", backend.free_bytes()[0])
-    return Device(backend, description, threads, backend.names[0])
+    return Device(backend, Room(description, description.free_bytes // config.tp, [], threads), backend.names[0])
 
 
 def _open_cards(config: EngineConfig, visible: list[_core.Card]) -> Device:
@@ -73,12 +116,42 @@ def _open_cards(config: EngineConfig, visible: list[_core.Card]) -> Device:
     if backend.transport:
         logger.info("%d ranks are connected by %s", config.tp, backend.transport)
 
-    # Every rank follows one plan, so the one with the least room decides it.
-    shares = [free // ordinals.count(ordinal) for ordinal, free in zip(ordinals, backend.free_bytes(), strict=True)]
-    free, card = min(zip(shares, cards, strict=True), key=lambda it: it[0] - it[1].drives_display * _DISPLAY_BYTES)
-    alike = 1 if config.devices else len(list(takewhile(lambda other: other.total_bytes >= card.total_bytes, visible)))
-    description = _core.DeviceDescription(_core.BackendKind.cuda, card.name, free, card.drives_display, alike)
-    return Device(backend, description, 1, ", ".join(dict.fromkeys(backend.names)))
+    users = "the CUDA context, " + ("NCCL's buffers, " if config.tp > 1 else "") + "and other processes"
+    held = {
+        card.ordinal: [Part("In use", card.total_bytes - free, f"measured: {users}")]
+        for card, free in zip(cards, backend.free_bytes(), strict=True)
+    }
+    return Device(backend, _tightest(config, visible, held), ", ".join(dict.fromkeys(backend.names)))
+
+
+def _tightest(config: EngineConfig, visible: list[_core.Card], held: dict[int, list[Part]]) -> Room:
+    """Every rank follows one plan, so the one with the least room decides it. `held` is by card."""
+    ordinals = list(config.devices or range(config.tp))
+    host_bytes = _core.Backend(_core.BackendKind.cpu).free_bytes()[0]
+    rooms = []
+    for ordinal, parts in held.items():
+        card = visible[ordinal]
+        total, parts = _share(card.total_bytes, parts, ordinals.count(ordinal))
+        free = max(total - sum(part.bytes for part in parts), 0)
+        alike = 1 if config.devices else _count_at_least(card.total_bytes, visible)
+        description = _core.DeviceDescription(
+            _core.BackendKind.cuda, card.name, free, card.drives_display, alike, host_bytes
+        )
+        rooms.append((free - card.drives_display * _DISPLAY_BYTES, Room(description, total, parts)))
+    return min(rooms, key=lambda it: it[0])[1]
+
+
+def _count_at_least(total_bytes: int, visible: list[_core.Card]) -> int:
+    return len(list(takewhile(lambda card: card.total_bytes >= total_bytes, visible)))
+
+
+def _share(total_bytes: int, held: list[Part], ranks: int) -> tuple[int, list[Part]]:
+    return total_bytes // ranks, [part._replace(bytes=-(-part.bytes // ranks)) for part in held]
+
+
+def _overheads(architecture: int, config: EngineConfig) -> list[Part]:
+    context = Part("CUDA context", _cards.context_bytes(architecture), "estimate")
+    return [context, Part("NCCL's buffers", _cards.NCCL_BYTES, "estimate")] if config.tp > 1 else [context]
 
 
 def _visible_cards(config: EngineConfig) -> list[_core.Card]:

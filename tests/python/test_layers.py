@@ -13,7 +13,9 @@ CPP_LAYERS = ["core", "ops", "check", "backends", "weights", "cache", "models", 
 PYTHON_LAYERS = [
     *("errors", "_core", "files", "convert", "_fields", "config", "text"),
     *(
+        "_cards",
         "_device",
+        "_plan",
         "_runtime",
         "_reply",
         "_request",

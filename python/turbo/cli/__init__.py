@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from turbo.cli import bench, chat, check, serve
+from turbo.cli import bench, chat, check, plan, serve
 from turbo.cli.version import version
 from turbo.convert import cli as convert
 from turbo.errors import Error
@@ -16,6 +16,7 @@ from turbo.errors import Error
 _COMMANDS = (
     ("serve", serve.add_arguments, serve.run, "serve a model over HTTP"),
     ("chat", chat.add_arguments, chat.run, "chat with a model in the terminal"),
+    ("plan", plan.add_arguments, plan.run, "show whether and how a model fits in memory"),
     ("bench", bench.add_arguments, bench.run, "measure prefill and decode speed on this machine"),
     ("check", check.add_arguments, check.run, "compare each kernel with the reference, and print a report"),
     ("convert", convert.add_arguments, convert.run, "write a model in the engine format"),

@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
 def _measure_device(config: EngineConfig) -> tuple[float, _core.DeviceDescription]:
     """Before the model loads, while the device still has room."""
     device = open_device(config)
-    return device.backend.read_bandwidth(), device.description
+    return device.backend.read_bandwidth(), device.room.description
 
 
 def _time(engine: Engine, prompt: list[int], new_tokens: int) -> tuple[float, float]:

@@ -1,5 +1,6 @@
 """Opens a model, wherever it is and however it is stored."""
 
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -9,13 +10,15 @@ from typing import Any
 from turbo.convert.converted import MANIFEST, ConvertedModel
 from turbo.convert.fields import Fields
 from turbo.convert.huggingface import HuggingFaceModel
-from turbo.convert.quantize import quantized_spec, quantized_weights
+from turbo.convert.quantize import MODES, quantized_spec, quantized_weights
 from turbo.convert.sources import TEMPLATES, Source, find_source
 from turbo.convert.spec import ModelSpec
 from turbo.convert.storage import open_checkpoint
 from turbo.convert.tensors import Weights
 from turbo.convert.workers import Workers
 from turbo.errors import ModelError
+
+_log = logging.getLogger(__name__)
 
 # The small files that go wherever the model goes.
 _COMPANIONS = (
@@ -72,6 +75,25 @@ class Model:
         """The spec as far as config.json shows it."""
         spec = self._stored.estimated_spec()
         return quantized_spec(spec, self._quantize) if self._quantize else spec
+
+    def stored_spec(self) -> ModelSpec | None:
+        """The spec as the tensors' headers show it, if their files are here and sound. No weights are downloaded."""
+        try:
+            if all((self.folder / name).exists() for name in self._stored.weight_files(self._source)):
+                with self.weights() as weights:
+                    return weights.spec
+        except ModelError as problem:
+            _log.info("the weights cannot be read: %s", problem)
+        return None
+
+    def smaller_specs(self, spec: ModelSpec) -> dict[str, ModelSpec]:
+        """What each stronger value of `quantize` would make of this model, whose spec is now `spec`."""
+        if self.quantized:
+            return {}
+        if not self._quantize:
+            return {mode: quantized_spec(spec, mode) for mode in MODES}
+        dense = self._stored.estimated_spec()
+        return {mode: quantized_spec(dense, mode) for mode in MODES[MODES.index(self._quantize) + 1 :]}
 
     @contextmanager
     def weights(self) -> Iterator[Weights]:

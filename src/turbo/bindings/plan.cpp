@@ -8,10 +8,18 @@ namespace {
 using namespace py::literals;
 
 DeviceDescription describe_device(BackendKind kind, const std::string& name, py::handle free_bytes, bool drives_display,
-                                  int cards) {
+                                  int cards, py::handle host_bytes) {
   DeviceDescription device{kind, name, 0, drives_display, cards};
   assign<Error>(device.free_bytes, "the device's free bytes", free_bytes);
+  assign<Error>(device.host_bytes, "the host's available bytes", host_bytes);
   return device;
+}
+
+Plan plan_with(const ModelSpec& spec, const Settings& settings, const DeviceDescription& device,
+               const std::vector<std::pair<std::string, ModelSpec>>& smaller) {
+  std::vector<SmallerModel> models;
+  for (const auto& [flags, model] : smaller) models.push_back({flags, model});
+  return make_plan(spec, settings, device, models);
 }
 
 }  // namespace
@@ -34,16 +42,28 @@ void bind_plan(py::module_& module) {
   def_field<Error>(settings, "step_timeout", &Settings::step_timeout);
 
   py::class_<DeviceDescription>(module, "DeviceDescription")
-      .def(py::init(&describe_device), "kind"_a, "name"_a, "free_bytes"_a, "drives_display"_a = false, "cards"_a = 1);
+      .def(py::init(&describe_device), "kind"_a, "name"_a, "free_bytes"_a, "drives_display"_a = false, "cards"_a = 1,
+           "host_bytes"_a = 0)
+      .def_readonly("kind", &DeviceDescription::kind)
+      .def_readonly("name", &DeviceDescription::name)
+      .def_readonly("free_bytes", &DeviceDescription::free_bytes);
 
   py::class_<Plan>(module, "Plan")
       .def_readonly("fits", &Plan::fits)
       .def_readonly("refusal", &Plan::refusal)
+      .def_readonly("suggestions", &Plan::suggestions)
       .def_readonly("notes", &Plan::notes)
       .def_readonly("device_bytes", &Plan::device_bytes)
       .def_readonly("weights_bytes", &Plan::weights_bytes)
       .def_readonly("workspace_bytes", &Plan::workspace_bytes)
       .def_readonly("cache_bytes", &Plan::cache_bytes)
+      .def_readonly("margin_bytes", &Plan::margin_bytes)
+      .def_readonly("driver_bytes", &Plan::driver_bytes)
+      .def_readonly("staging_bytes", &Plan::staging_bytes)
+      .def_readonly("host_embedding_bytes", &Plan::host_embedding_bytes)
+      .def_readonly("loading_bytes", &Plan::loading_bytes)
+      .def_readonly("kv_bits", &Plan::kv_bits)
+      .def_readonly("tp", &Plan::tp)
       .def_readonly("kv_bytes_per_token", &Plan::kv_bytes_per_token)
       .def_readonly("state_bytes_per_sequence", &Plan::state_bytes_per_sequence)
       .def_readonly("state_blocks", &Plan::state_blocks)
@@ -51,8 +71,9 @@ void bind_plan(py::module_& module) {
       .def_readonly("session_len", &Plan::session_len)
       .def_readonly("max_batch_size", &Plan::max_batch_size)
       .def_readonly("prefill_chunk", &Plan::prefill_chunk)
-      .def_readonly("pages", &Plan::pages);
-  module.def("make_plan", &make_plan, "spec"_a, "settings"_a, "device"_a);
+      .def_readonly("pages", &Plan::pages)
+      .def("requests_at_once", &Plan::requests_at_once, "tokens"_a);
+  module.def("make_plan", &plan_with, "spec"_a, "settings"_a, "device"_a, "smaller"_a = py::tuple());
 }
 
 }  // namespace turbo

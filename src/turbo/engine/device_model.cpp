@@ -13,9 +13,10 @@ Decoder load_decoder(Backend& backend, Shard shard, const ModelSpec& spec, const
   Allocator& allocator = backend.allocator();
   const int64_t guards = allocator.checking() ? kRoomForGuards : 0;
   allocator.reserve(plan.weights_bytes + plan.workspace_bytes + guards);
-  if (shard.rank == 0) allocator.reserve(plan.staging_bytes + guards, Memory::pinned);
+  const int64_t pinned = plan.host_embedding_bytes + (shard.rank == 0 ? plan.staging_bytes : 0);
+  if (pinned > 0) allocator.reserve(pinned + guards, Memory::pinned);
   backend.prepare(plan.limits);
-  WeightLoader loader(backend, source);
+  WeightLoader loader(backend, source, plan.host_embedding_bytes > 0 ? Memory::pinned : Memory::device);
   return {spec, shard, backend.footprint(), loader, plan.kv_bits};
 }
 

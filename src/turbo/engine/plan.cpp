@@ -33,6 +33,12 @@ void validate(const Settings& settings, const DeviceDescription& device) {
   require(device.free_bytes >= 0, "free_bytes: expected 0 or more, found ", device.free_bytes);
 }
 
+// A cache of a given size may fit by cutting the session short, which is no advice for one who gave its length.
+bool works(const ModelSpec& spec, const Settings& settings, const DeviceDescription& device) {
+  const Plan plan = fit_plan(spec, settings, device);
+  return plan.fits && plan.session_len == settings.session_len.value_or(plan.session_len);
+}
+
 // Which of the given settings a suggestion may replace.
 enum Freedom : unsigned { kSession = 1, kBatch = 2, kChunk = 4, kCache = 8, kMemory = 16 };
 
@@ -56,13 +62,21 @@ class Advisor {
     if (given_.session_len && !given_.cache_tokens && !given_.cache_max_entry_count) {
       Settings settings = given_;
       settings.cache_tokens = given_.session_len;
-      if (fit_plan(spec_, settings, device_).fits) found.push_back(concat("--cache-tokens ", *settings.cache_tokens));
+      if (works(spec_, settings, device_)) found.push_back(concat("--cache-tokens ", *settings.cache_tokens));
     }
     return found;
   }
 
  private:
   static constexpr size_t kFreedoms = 5;
+
+  // The cache's share of what the weights leave: in whole hundredths, if those still hold a page and a state.
+  static double fraction_for(const Plan& plan) {
+    const double left = plan.device_bytes - plan.weights_bytes, share = plan.cache_bytes / left;
+    const double least = (plan.state_bytes_per_sequence + kPageTokens * plan.kv_bytes_per_token) / left;
+    const double hundredths = std::floor(share * 100) / 100;
+    return hundredths > least ? hundredths : std::ceil(share * 1e6) / 1e6;
+  }
 
   std::optional<std::string> suggest(unsigned freedoms) const {
     Settings free = given_;
@@ -87,22 +101,25 @@ class Advisor {
       setting = value;
       flags += concat(flags.empty() ? "" : " ", flag, " ", value);
     };
-    if (freedoms & kSession) give(settings.session_len, "--session-len", plan.session_len);
     if (freedoms & kBatch) give(settings.max_batch_size, "--max-batch-size", plan.max_batch_size);
     if (freedoms & kChunk) give(settings.max_prefill_token_num, "--max-prefill-token-num", plan.prefill_chunk);
     if (freedoms & kCache) {
-      const double fraction = std::floor(100.0 * plan.cache_bytes / (plan.device_bytes - plan.weights_bytes)) / 100;
-      if (given_.cache_tokens || fraction == 0) {
-        give(settings.cache_tokens, "--cache-tokens", int64_t{plan.pages} * kPageTokens);
+      // An appended flag replaces only itself, and the two cannot be given together.
+      if (given_.cache_tokens) {
+        give(settings.cache_tokens, "--cache-tokens", int64_t{plan.pages - plan.state_blocks} * kPageTokens);
       } else {
-        give(settings.cache_max_entry_count, "--cache-max-entry-count", fraction);
+        give(settings.cache_max_entry_count, "--cache-max-entry-count", fraction_for(plan));
       }
     }
     if (freedoms & kMemory) {
       settings.gpu_memory = round_up(plan.device_bytes, kMiB);
       flags += concat(flags.empty() ? "" : " ", "--gpu-memory ", *settings.gpu_memory / kMiB, "MiB");
     }
-    if (!fit_plan(spec_, settings, device_).fits) return std::nullopt;
+    if (freedoms & kSession) {
+      settings.session_len = plan.session_len;  // a fraction that was rounded down may hold a little less
+      give(settings.session_len, "--session-len", fit_plan(spec_, settings, device_).session_len);
+    }
+    if (!works(spec_, settings, device_)) return std::nullopt;
     return flags;
   }
 
@@ -111,35 +128,13 @@ class Advisor {
   const DeviceDescription& device_;
 };
 
-// The spec that `--quantize` would make, in the formats of turbo/convert/quantize.py. Only a dense model has one.
-std::optional<ModelSpec> quantized(ModelSpec spec, int bits) {
-  bool dense = true;
-  const auto quantize = [&dense](MatrixFormat& format, int columns, int to_bits) {
-    constexpr int kGroup = 32;
-    dense &= !format.quantized();
-    if (columns % kGroup == 0) format = {DType::f16, to_bits, kGroup, to_bits == 4};
-  };
-  quantize(spec.embedding, spec.hidden, 8);
-  if (!spec.tied) quantize(spec.head.format, spec.hidden, 8);
-  for (auto& [mixer, feed_forward] : spec.layers) {
-    for (const MixerMatrix& matrix : matrices_of(mixer, spec.hidden)) {
-      if (!matrix.stays_dense) quantize(matrix.projection->format, matrix.columns, bits);
-    }
-    for (ProjectionSpec* projection : {&feed_forward.gate, &feed_forward.up}) {
-      quantize(projection->format, spec.hidden, bits);
-    }
-    quantize(feed_forward.down.format, feed_forward.width, bits);
-  }
-  return dense ? std::optional(spec) : std::nullopt;
-}
-
 // The fewest cards on which it fits as it is, or else with other settings.
 std::optional<std::string> more_ranks(const ModelSpec& spec, Settings settings, const DeviceDescription& device) {
   std::optional<std::string> with_changes;
   while (settings.tp < device.cards) {
     if (!divides_among(spec, ++settings.tp)) continue;
     const std::string flag = concat("--tp ", settings.tp);
-    if (fit_plan(spec, settings, device).fits) return flag;
+    if (works(spec, settings, device)) return flag;
     if (with_changes) continue;
     const std::vector<std::string> changes = Advisor(spec, settings, device).suggestions();
     if (!changes.empty()) with_changes = flag + " " + changes.front();
@@ -147,33 +142,59 @@ std::optional<std::string> more_ranks(const ModelSpec& spec, Settings settings, 
   return with_changes;
 }
 
-// Quantising changes the answers, so it is suggested only when no setting helps.
-std::vector<std::string> suggestions(const ModelSpec& spec, const Settings& settings, const DeviceDescription& device) {
+// The most bits that the cache can keep.
+std::optional<std::string> fewer_kv_bits(const ModelSpec& spec, Settings settings, const DeviceDescription& device) {
+  while (settings.kv_bits > 4) {
+    settings.kv_bits /= 2;
+    if (works(spec, settings, device)) return concat("--quant-policy ", settings.kv_bits);
+  }
+  return std::nullopt;
+}
+
+std::vector<std::string> on_the_same_cards(const ModelSpec& spec, const Settings& settings,
+                                           const DeviceDescription& device) {
   std::vector<std::string> found = Advisor(spec, settings, device).suggestions();
+  if (const std::optional<std::string> flag = fewer_kv_bits(spec, settings, device)) found.push_back(*flag);
+  return found;
+}
+
+// Quantising the weights changes the answers most, so it is suggested only when no setting helps on these cards.
+std::vector<std::string> suggestions(const ModelSpec& spec, const Settings& settings, const DeviceDescription& device,
+                                     const std::vector<SmallerModel>& smaller) {
+  std::vector<std::string> found = on_the_same_cards(spec, settings, device);
+  const bool settings_help = !found.empty();
   if (const std::optional<std::string> flags = more_ranks(spec, settings, device)) found.push_back(*flags);
-  if (!found.empty()) return found;
-  for (const int bits : {8, 4}) {
-    const std::optional<ModelSpec> smaller = quantized(spec, bits);
-    if (!smaller || !divides_among(*smaller, settings.tp)) continue;
-    const std::string flag = concat("--quantize int", bits);
-    if (fit_plan(*smaller, settings, device).fits) {
-      found.push_back(flag);
+  if (settings_help) return found;
+  for (const auto& [flags, model] : smaller) {
+    if (!divides_among(model, settings.tp)) continue;
+    if (works(model, settings, device)) {
+      found.push_back(flags);
       continue;
     }
-    for (const std::string& flags : Advisor(*smaller, settings, device).suggestions())
-      found.push_back(flag + " " + flags);
+    for (const std::string& more : on_the_same_cards(model, settings, device)) found.push_back(flags + " " + more);
+  }
+  if (!found.empty()) return found;
+  for (const auto& [flags, model] : smaller) {
+    if (const std::optional<std::string> more = more_ranks(model, settings, device))
+      found.push_back(flags + " " + *more);
   }
   return found;
 }
 
 }  // namespace
 
-Plan make_plan(const ModelSpec& spec, const Settings& settings, const DeviceDescription& device) {
+int Plan::requests_at_once(int tokens) const {
+  if (!fits || tokens < 1 || tokens > session_len) return 0;
+  return std::min<int64_t>(max_batch_size, pages / (ceil_div(tokens, kPageTokens) + state_blocks));
+}
+
+Plan make_plan(const ModelSpec& spec, const Settings& settings, const DeviceDescription& device,
+               const std::vector<SmallerModel>& smaller) {
   validate(settings, device);
   Plan plan = fit_plan(spec, settings, device);
   if (plan.fits) return plan;
 
-  plan.suggestions = suggestions(spec, settings, device);
+  plan.suggestions = suggestions(spec, settings, device, smaller);
   plan.refusal = concat(
       "The model does not fit on ", device.name.empty() ? "this device" : device.name, ". ", plan.refusal,
       plan.suggestions.empty() ? " It takes a smaller model, or more free memory." : " It fits with any one of these:");

@@ -33,7 +33,8 @@ struct DeviceDescription {
   std::string name;
   int64_t free_bytes = 0;  // the host's; or a rank's part of the tightest card's, once the ranks are connected
   bool drives_display = false;
-  int cards = 1;  // how many like it a suggestion may count on
+  int cards = 1;           // how many like it a suggestion may count on
+  int64_t host_bytes = 0;  // for a card: the host's available memory, or 0 if that is not known
 };
 
 // Bytes are for one rank.
@@ -43,18 +44,21 @@ struct Plan {
   std::vector<std::string> suggestions;  // if it does not fit: strings of flags, each of which makes it fit
   std::vector<std::string> notes;        // each setting that was lowered, and why
 
-  int64_t device_bytes = 0;  // what the rank may take: the device's free memory, or gpu_memory if that is less
-  int64_t weights_bytes = 0;
+  int64_t device_bytes = 0;     // what the rank may take: the device's free memory, or gpu_memory if that is less
+  int64_t weights_bytes = 0;    // those on the device
   int64_t workspace_bytes = 0;  // the back end's scratch buffer included
   int64_t cache_bytes = 0;
-  int64_t margin_bytes = 0;   // left free; on a card, the driver keeps kernels and graphs there
-  int64_t staging_bytes = 0;  // pinned host memory, so part of device_bytes only on a CPU
+  int64_t margin_bytes = 0;          // left free; on a card, the driver keeps kernels and graphs there
+  int64_t driver_bytes = 0;          // an estimate of that part of the margin
+  int64_t staging_bytes = 0;         // pinned host memory, so part of device_bytes only on a CPU
+  int64_t host_embedding_bytes = 0;  // likewise pinned, if the input embedding is not on the card
+  int64_t loading_bytes = 0;         // an estimate of the host memory that loading takes for a while, for all ranks
   int64_t kv_bytes_per_token = 0;
   int64_t state_bytes_per_sequence = 0;  // of its whole blocks
   int kv_bits = 16;
 
   int tp = 1;
-  int session_len = 0;  // never more than the pool holds
+  int session_len = 0;  // never more than the pool holds beside one state
   int max_batch_size = 0;
   int step_tokens = 0;         // the most in one step, decoding tokens included; at least max_batch_size
   int prefill_chunk = 0;       // the most prompt tokens in one step
@@ -67,9 +71,19 @@ struct Plan {
   double step_timeout = Settings().step_timeout;
   std::vector<int> graph_sizes;  // ascending batch sizes; empty for no graphs
   OpLimits limits;
+
+  // How many requests of that many tokens run at once, with none preempted.
+  int requests_at_once(int tokens) const;
+};
+
+// The model as some flags would make it, for a suggestion.
+struct SmallerModel {
+  std::string flags;
+  ModelSpec spec;
 };
 
 // Throws ModelError for a spec that cannot run, and Error for settings that make no sense.
-Plan make_plan(const ModelSpec& spec, const Settings& settings, const DeviceDescription& device);
+Plan make_plan(const ModelSpec& spec, const Settings& settings, const DeviceDescription& device,
+               const std::vector<SmallerModel>& smaller = {});
 
 }  // namespace turbo

@@ -1,6 +1,7 @@
 #include "turbo/engine/planner.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "turbo/core/error.h"
 #include "turbo/engine/workspace.h"
@@ -27,6 +28,11 @@ constexpr int64_t kGraphLayerBytes = kMiB / 8;
 // Room for cached prefixes, beyond what a full batch can hold: the larger of these.
 constexpr int64_t kPrefixSessions = 4;
 constexpr int64_t kPrefixTokens = 65536;
+// A conversation is resumed from snapshots of its state: one after the system prompt, and one at its latest turn.
+constexpr int64_t kSnapshotsEach = 2;
+
+// Pinned memory cannot be swapped out, so the embedding leaves this much of the host's for all else.
+constexpr int64_t kHostReserve = kGiB;
 
 constexpr int64_t pages_for(int64_t tokens) { return (tokens - 1) / kPageTokens + 1; }
 
@@ -56,23 +62,56 @@ class Planner {
         footprint_(footprint_of(device.kind)),
         card_(device.kind == BackendKind::cuda),
         display_(device.drives_display),
+        host_bytes_(card_ ? device.host_bytes : device.free_bytes),
         free_bytes_(card_ ? device.free_bytes : device.free_bytes / settings.tp),
         device_bytes_(std::min(free_bytes_, settings.gpu_memory.value_or(free_bytes_))) {
     WeightCounter counter(footprint_);
     // No rank holds more than rank 0.
     needs_ = Decoder(spec, {0, settings.tp}, footprint_, counter, settings.kv_bits).needs();
     weights_bytes_ = counter.bytes();
+    movable_bytes_ = card_ ? counter.looked_up_bytes() : 0;
+    loading_bytes_ = counter.loading_bytes();
     page_bytes_ = needs_.page_elements * size_of(DType::f16);
+    state_blocks_ = state_blocks(needs_.state_units, page_bytes_);
   }
 
+  // The embedding goes to the host before any setting gives way, since that costs only a row over the bus a token.
   Plan plan() const {
+    Plan on_device = fit();
+    if (movable_bytes_ == 0 || host_bytes_ == 0) return on_device;
+    Planner moved = *this;
+    moved.weights_bytes_ -= movable_bytes_;
+    moved.host_embedding_bytes_ = movable_bytes_;
+    Plan on_host = moved.fit();
+    if (on_device.fits && merit(on_host) <= merit(on_device)) return on_device;
+
+    const int64_t needed = settings_.tp * movable_bytes_ + on_host.staging_bytes + loading_bytes_ + kHostReserve;
+    if (needed <= host_bytes_) return on_host;
+    const std::string why = concat("The input embedding could leave the card if the host had ", format_bytes(needed),
+                                   " of memory available, but it has ", format_bytes(host_bytes_), ".");
+    if (on_device.fits) {
+      on_device.notes.push_back(why);
+    } else if (on_host.fits) {
+      on_device.refusal += " " + why;
+    }
+    return on_device;
+  }
+
+ private:
+  // The reverse of the order in which settings give way.
+  static std::tuple<bool, int, int, int, int> merit(const Plan& plan) {
+    return {plan.fits, std::min(plan.session_len, kContextFloor), plan.max_batch_size, plan.prefill_chunk,
+            plan.session_len};
+  }
+
+  Plan fit() const {
     const Choice wanted{settings_.session_len.value_or(spec_.context),
                         settings_.max_prefill_token_num.value_or(card_ ? 8192 : kSmallChunk),
                         settings_.max_batch_size.value_or(card_ ? 128 : 64)};
     Choice choice = wanted;
     if (!settings_.session_len) choice.session_len = std::min(choice.session_len, kMaxSessionLen);
     if (!settings_.session_len || cache_given()) {
-      const int64_t pool_tokens = std::clamp<int64_t>(page_limit(), 1, kMaxPages) * kPageTokens;
+      const int64_t pool_tokens = std::clamp<int64_t>(page_limit() - state_blocks_, 1, kMaxPages) * kPageTokens;
       choice.session_len = std::min<int64_t>(choice.session_len, pool_tokens);
     }
     const std::string excess = beyond_limits(choice);
@@ -91,13 +130,12 @@ class Planner {
     return plan;
   }
 
- private:
   bool cache_given() const { return settings_.cache_tokens || settings_.cache_max_entry_count; }
   bool fits(const Choice& choice) const { return size(choice).fits; }
 
   // The pool's size if that was given, and otherwise the most that it may be, whatever the workspace leaves.
   int64_t page_limit() const {
-    if (settings_.cache_tokens) return pages_for(*settings_.cache_tokens);
+    if (settings_.cache_tokens) return pages_for(*settings_.cache_tokens) + state_blocks_;
     int64_t bytes = card_ ? free_bytes_ : free_bytes_ / 4;
     if (settings_.cache_max_entry_count) {
       bytes = *settings_.cache_max_entry_count * std::max<int64_t>(device_bytes_ - weights_bytes_, 0);
@@ -108,7 +146,14 @@ class Planner {
   int64_t useful_pages(const Choice& choice) const {
     const int64_t session = pages_for(choice.session_len);
     const int64_t prefixes = std::max(kPrefixSessions * session, pages_for(kPrefixTokens));
-    return choice.max_batch_size * session + (settings_.prefix_caching ? prefixes : 0);
+    const int64_t snapshots = (choice.max_batch_size + kPrefixSessions) * kSnapshotsEach * state_blocks_;
+    return choice.max_batch_size * (session + state_blocks_) + (settings_.prefix_caching ? prefixes + snapshots : 0);
+  }
+
+  // One session and its state. A long session that the plan chose also leaves room for its snapshots.
+  int64_t needed_pages(int session_len) const {
+    const bool chosen = !settings_.session_len && !cache_given() && session_len > kContextFloor;
+    return pages_for(session_len) + state_blocks_ * (chosen && settings_.prefix_caching ? 1 + kSnapshotsEach : 1);
   }
 
   // No step can hold more than a batch of whole sessions, and by default none needs more than one.
@@ -127,7 +172,8 @@ class Planner {
     if (useful_chunk(choice) > kMaxPrefillChunk) {
       return excess("max_prefill_token_num", choice.prefill_chunk, kMaxPrefillChunk);
     }
-    if (page_limit() > kMaxPages) return excess("cache_tokens", *settings_.cache_tokens, kMaxPages * kPageTokens);
+    if (page_limit() > kMaxPages)
+      return excess("cache_tokens", *settings_.cache_tokens, (kMaxPages - state_blocks_) * kPageTokens);
     return "";
   }
 
@@ -162,9 +208,12 @@ class Planner {
     return tokens(least);
   }
 
-  int64_t margin(int64_t graphs) const {
+  int64_t driver_bytes(int64_t graphs) const {
     const int64_t layers = spec_.layers.size();
-    const int64_t driver = card_ ? kKernelBytes + graphs * layers * kGraphLayerBytes : 0;
+    return card_ ? kKernelBytes + graphs * layers * kGraphLayerBytes : 0;
+  }
+
+  int64_t margin(int64_t driver) const {
     if (cache_given()) return driver;
     // What gpu_memory holds back is already free for a display, or for the rest of a CPU's process.
     const int64_t held_back = free_bytes_ - device_bytes_;
@@ -176,9 +225,11 @@ class Planner {
     Plan plan;
     plan.device_bytes = device_bytes_;
     plan.weights_bytes = weights_bytes_;
+    plan.host_embedding_bytes = host_embedding_bytes_;
+    plan.loading_bytes = loading_bytes_;
     plan.kv_bytes_per_token = page_bytes_ / kPageTokens;
     plan.kv_bits = settings_.kv_bits;
-    plan.state_blocks = state_blocks(needs_.state_units, page_bytes_);
+    plan.state_blocks = state_blocks_;
     plan.state_bytes_per_sequence = plan.state_blocks * page_bytes_;
     plan.tp = settings_.tp;
     plan.steps_in_flight = card_ && settings_.overlap ? 2 : 1;
@@ -208,32 +259,44 @@ class Planner {
       return Buffer();
     };
     const Workspace counted(plan, 0, needs_, footprint_.activation, count);
-    plan.margin_bytes = margin(plan.graph_sizes.size());
+    plan.driver_bytes = driver_bytes(plan.graph_sizes.size());
+    plan.margin_bytes = margin(plan.driver_bytes);
 
     const int64_t room = (device_bytes_ - weights_bytes_ - working_bytes(plan) - plan.margin_bytes) / page_bytes_;
-    const int64_t needed = pages_for(plan.session_len);
+    const int64_t needed = needed_pages(plan.session_len);
     int64_t pages = page_limit();
     if (!settings_.cache_tokens) pages = std::min(pages, useful_pages(choice));
     if (!cache_given()) pages = std::min(pages, room);
-    plan.fits = needed <= pages && pages <= room;
+    plan.fits = needed <= pages && pages <= room && (card_ || can_load());
     plan.pages = std::max(pages, needed);
     plan.cache_bytes = plan.pages * page_bytes_;
     return plan;
   }
+
+  // Weights reach a card through the scratch buffer, so only the host's peak is higher while loading. On a CPU the
+  // workspace and the cache are still untouched then.
+  int64_t loading_peak() const {
+    return loading_bytes_ + settings_.tp * (card_ ? host_embedding_bytes_ : weights_bytes_);
+  }
+  bool can_load() const { return loading_peak() <= host_bytes_; }
+
+  // Of the pool, beside one state.
+  int64_t cache_tokens(const Plan& plan) const { return (plan.pages - state_blocks_) * kPageTokens; }
 
   int64_t working_bytes(const Plan& plan) const { return plan.workspace_bytes + (card_ ? 0 : plan.staging_bytes); }
 
   std::vector<std::string> notes(const Choice& wanted, const Plan& plan) const {
     std::vector<std::string> notes;
     const auto note = [&notes](const auto&... parts) { notes.push_back(concat(parts...)); };
-    const int64_t pool_tokens = int64_t{plan.pages} * kPageTokens;
+    const int64_t pool_tokens = cache_tokens(plan);
     if (plan.session_len < wanted.session_len && settings_.session_len) {
       note("session_len is ", plan.session_len, ", NOT the ", wanted.session_len, " that was given, because the cache ",
            "that was asked for holds no more. Longer requests will be refused; a larger ",
            settings_.cache_tokens ? "cache_tokens" : "cache_max_entry_count", " admits them.");
     } else if (plan.session_len < wanted.session_len) {
-      note("session_len was lowered from the model's ", wanted.session_len, " to ", plan.session_len,
-           ": there is room for a cache of ", pool_tokens, " tokens (", format_bytes(plan.cache_bytes), ").");
+      note("session_len was lowered from the model's ", wanted.session_len, " to ", plan.session_len, ": beside ",
+           format_bytes(weights_bytes_), " of weights in ", format_bytes(device_bytes_),
+           ", there is room for a cache of ", pool_tokens, " tokens (", format_bytes(plan.cache_bytes), ").");
     } else if (plan.session_len > spec_.context) {
       note("session_len is ", plan.session_len, ", but the model was made for ", spec_.context, " tokens.");
     }
@@ -253,6 +316,10 @@ class Planner {
       note("The cache takes ", format_bytes(plan.cache_bytes), " (", pool_tokens,
            " tokens), less than cache_max_entry_count allows, because a full batch could use no more.");
     }
+    if (host_bytes_ > 0 && !can_load()) {
+      note("Loading takes about ", format_bytes(loading_peak()), " of host memory, and only ",
+           format_bytes(host_bytes_), " is available.");
+    }
     return notes;
   }
 
@@ -262,21 +329,26 @@ class Planner {
         "It needs ", format_bytes(total), settings_.tp > 1 ? " a rank" : "", ": ", format_bytes(weights_bytes_),
         " of weights, ", format_bytes(working_bytes(plan)), " of workspace (max_batch_size ", plan.max_batch_size,
         ", max_prefill_token_num ", plan.prefill_chunk, "), ", format_bytes(plan.cache_bytes), " of cache (",
-        int64_t{plan.pages} * kPageTokens, " tokens) and a margin of ", format_bytes(plan.margin_bytes), ". ",
+        cache_tokens(plan), " tokens", state_blocks_ > 0 ? " and a recurrent state" : "", ") and a margin of ",
+        format_bytes(plan.margin_bytes), ". ",
         device_bytes_ < free_bytes_ ? "gpu_memory allows " : "The free memory is ", format_bytes(device_bytes_));
     if (total > device_bytes_) return text + ".";
+    if (!card_ && !can_load()) return concat(text, ", but loading takes about ", format_bytes(loading_peak()), ".");
     if (!cache_given())
       return text + ", and unless its size is given, the cache takes at most a quarter of what is free.";
-    return text + ", and cache_max_entry_count's share of what the weights leave is less than that one page.";
+    return text + ", and cache_max_entry_count's share of what the weights leave is less than that cache.";
   }
 
   const ModelSpec& spec_;
   const Settings& settings_;
   Footprint footprint_;
   bool card_, display_;
+  int64_t host_bytes_;
   int64_t free_bytes_, device_bytes_;  // for one rank, before and after gpu_memory
   Needs needs_;
-  int64_t weights_bytes_ = 0, page_bytes_ = 0;
+  int64_t weights_bytes_ = 0;  // on the device
+  int64_t movable_bytes_ = 0;  // of the weights, what may be on the host instead
+  int64_t host_embedding_bytes_ = 0, loading_bytes_ = 0, page_bytes_ = 0, state_blocks_ = 0;
 };
 
 }  // namespace

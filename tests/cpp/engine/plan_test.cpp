@@ -23,10 +23,17 @@ ModelSpec qwen3_32b(MatrixFormat format = kAwq) {
 ModelSpec llama_7b() { return tiny_spec({32, 4096, 32, 32, 128, 11008, 32000, 32000, 4096, 0, {}}); }
 ModelSpec smollm2() { return tiny_spec({30, 576, 9, 3, 64, 1536, 49152, 49152, 8192, 0, {}, false, false, true}); }
 
+// Near Qwen3.6-27B, but with as many layers of attention as of DeltaNet.
+ModelSpec hybrid() {
+  test::TinyOptions options{32, 5120, 24, 4, 256, 17408, 248320, 248320, 262144, 0, kAwq};
+  options.delta_net = {16, 48, 128, 128};
+  return tiny_spec(options);
+}
+
 DeviceDescription card(double gibibytes) { return {BackendKind::cuda, "a card", std::llround(gibibytes * kGiB)}; }
 DeviceDescription host(double gibibytes) { return {BackendKind::cpu, "the CPU", std::llround(gibibytes * kGiB)}; }
 
-int64_t pool_tokens(const Plan& plan) { return int64_t{plan.pages} * kPageTokens; }
+int64_t pool_tokens(const Plan& plan) { return int64_t{plan.pages - plan.state_blocks} * kPageTokens; }
 int64_t left_free(const Plan& plan) {
   return plan.device_bytes - plan.weights_bytes - plan.workspace_bytes - plan.cache_bytes;
 }
@@ -50,6 +57,8 @@ Settings with_flags(Settings settings, const std::string& flags) {
       settings.cache_tokens = std::stoll(value);
     } else if (flag == "--gpu-memory" && says(value, "MiB")) {
       settings.gpu_memory = std::stoll(value) * kMiB;
+    } else if (flag == "--quant-policy") {
+      settings.kv_bits = std::stoi(value);
     } else if (flag == "--tp") {
       settings.tp = std::stoi(value);
     } else if (flag != "--quantize") {
@@ -71,8 +80,16 @@ ModelSpec quantized_as(const std::string& flags, ModelSpec spec) {
   return spec;
 }
 
+std::vector<SmallerModel> smaller_than(const ModelSpec& spec) {
+  std::vector<SmallerModel> smaller;
+  if (test::attention_of(spec.layers.back()).q.format.quantized()) return smaller;
+  for (const char* flags : {"--quantize int8", "--quantize int4"})
+    smaller.push_back({flags, quantized_as(flags, spec)});
+  return smaller;
+}
+
 Plan plan_for(const ModelSpec& spec, const DeviceDescription& device, const std::string& flags = "") {
-  return make_plan(spec, with_flags({}, flags), device);
+  return make_plan(spec, with_flags({}, flags), device, smaller_than(spec));
 }
 
 TEST(Plan, Qwen3At4BitsKeepsEveryDefaultOnA32GibCard) {
@@ -149,7 +166,7 @@ TEST(Plan, MoreRanksAreSuggestedOnlyWhereThereAreCardsForThem) {
     device.cards = cards;
     return plan_for(qwen3_32b({}), device, flags).suggestions;
   };
-  EXPECT_EQ(with(8), std::vector<std::string>{"--tp 4"});
+  EXPECT_EQ(with(8), (std::vector<std::string>{"--tp 4", "--quantize int4"}));
   EXPECT_TRUE(says(with(3).at(0), "--quantize"));
   device.free_bytes = card(18).free_bytes;
   EXPECT_TRUE(says(with(4, "--session-len 40000").at(0), "--tp 4 --session-len "));
@@ -206,6 +223,72 @@ TEST(Plan, QuantisingIsSuggestedOnlyForDenseWeightsThatCannotFit) {
   EXPECT_TRUE(says(hopeless.refusal, "a smaller model, or more free memory"));
 }
 
+TEST(Plan, ASmallerCacheFormatIsSuggestedWithTheMostBitsThatFit) {
+  const auto suggests = [](const char* flags, const char* suggestion) {
+    const std::vector<std::string> found = plan_for(qwen3_32b(), card(23), flags).suggestions;
+    return std::count(found.begin(), found.end(), suggestion) == 1;
+  };
+  EXPECT_TRUE(suggests("--session-len 24000", "--quant-policy 8"));
+  EXPECT_FALSE(suggests("--session-len 24000", "--quant-policy 4"));
+  EXPECT_TRUE(suggests("--session-len 40000", "--quant-policy 4"));
+}
+
+TEST(Plan, TheEmbeddingLeavesTheCardOnlyWhereThatHelpsAndTheHostHasRoom) {
+  const auto with = [](double card_size, double host_size, const char* flags = "", ModelSpec spec = qwen3_32b()) {
+    DeviceDescription device = card(card_size);
+    device.host_bytes = host(host_size).free_bytes;
+    return plan_for(spec, device, flags);
+  };
+  EXPECT_EQ(with(32, 64).host_embedding_bytes, 0);
+  EXPECT_EQ(with(22, 64, "--cache-tokens 4096").host_embedding_bytes, 0);
+
+  const Plan moved = with(22, 64), kept = with(22, 3);
+  EXPECT_NEAR(moved.host_embedding_bytes, 151936.0 * 5120 * 2, 2 * kMiB);
+  EXPECT_EQ(moved.weights_bytes + moved.host_embedding_bytes, kept.weights_bytes);
+  EXPECT_GT(moved.session_len, kept.session_len);
+  EXPECT_TRUE(notes(kept, "could leave the card if the host had"));
+
+  EXPECT_TRUE(with(18, 64).fits);
+  EXPECT_TRUE(says(with(18, 3).refusal, "could leave the card if the host had"));
+  // Each rank pins a copy.
+  EXPECT_GT(with(12, 5).host_embedding_bytes, 0);
+  EXPECT_EQ(with(12, 5, "--tp 2").host_embedding_bytes, 0);
+
+  ModelSpec tied = qwen3_32b();
+  tied.tied = true;
+  EXPECT_EQ(with(20, 64, "", tied).host_embedding_bytes, 0);
+}
+
+TEST(Plan, ASessionHasItsStateBesideItsPages) {
+  const Plan given = plan_for(hybrid(), card(32), "--cache-tokens 1000");
+  ASSERT_TRUE(given.fits) << given.refusal;
+  ASSERT_GT(given.state_blocks, 1);
+  EXPECT_EQ(given.pages, 16 + given.state_blocks);
+  EXPECT_EQ(given.session_len, 1024);
+  EXPECT_EQ(given.requests_at_once(1024), 1);
+  EXPECT_EQ(given.requests_at_once(1025), 0);
+
+  // The longest session that memory allows still leaves room for two snapshots.
+  const Plan chosen = plan_for(hybrid(), card(20));
+  ASSERT_LT(chosen.session_len, 262144);
+  EXPECT_EQ(chosen.pages, chosen.session_len / kPageTokens + 3 * chosen.state_blocks);
+  EXPECT_EQ(chosen.requests_at_once(8000), chosen.pages / (125 + chosen.state_blocks));
+
+  const Plan stateless = plan_for(hybrid(), card(32), "--cache-max-entry-count 0.001");
+  EXPECT_FALSE(stateless.fits);
+  EXPECT_TRUE(says(stateless.refusal, "and a recurrent state")) << stateless.refusal;
+}
+
+TEST(Plan, ACpuMustAlsoHoldTheLargestTensorWhileItLoads) {
+  const Plan roomy = plan_for(llama_7b(), host(64));
+  EXPECT_EQ(roomy.loading_bytes, 32000 * 4096 * 2);
+  DeviceDescription device = host(0);
+  device.free_bytes = roomy.weights_bytes + roomy.loading_bytes;
+  EXPECT_TRUE(plan_for(llama_7b(), device, "--cache-tokens 64 --max-batch-size 1").fits);
+  --device.free_bytes;
+  EXPECT_TRUE(says(plan_for(llama_7b(), device, "--cache-tokens 64 --max-batch-size 1").refusal, "loading takes"));
+}
+
 TEST(Plan, ACpuGivesTheCacheAtMostAQuarter) {
   const Plan plan = plan_for(smollm2(), host(4));
   EXPECT_NEAR(plan.cache_bytes, kGiB, kPageTokens * plan.kv_bytes_per_token);
@@ -250,13 +333,14 @@ TEST(Plan, AnySettingsAreKeptOrRefusedWithAdviceThatWorks) {
   const auto maybe = [&](auto& setting, std::initializer_list<std::decay_t<decltype(*setting)>> values) {
     if (random() % 2) setting = values.begin()[random() % values.size()];
   };
-  const std::vector<ModelSpec> specs{qwen3_32b(), llama_7b(), smollm2(), tiny_spec()};
+  const std::vector<ModelSpec> specs{qwen3_32b(), llama_7b(), smollm2(), tiny_spec(), hybrid()};
   int fitted = 0, advised = 0;
   for (int trial = 0; trial < 300; ++trial) {
     SCOPED_TRACE(trial);
     const ModelSpec& spec = specs[random() % specs.size()];
     const double size = 1 + random() % 40;
-    const DeviceDescription device = random() % 3 ? card(size) : host(size);
+    DeviceDescription device = random() % 3 ? card(size) : host(size);
+    device.host_bytes = random() % 16 * kGiB;
     Settings settings;
     maybe(settings.session_len, {1, 100, 4096, 32000, 1 << 24, INT32_MAX});
     maybe(settings.max_batch_size, {1, 7, 256, 4096, INT32_MAX});
@@ -265,7 +349,7 @@ TEST(Plan, AnySettingsAreKeptOrRefusedWithAdviceThatWorks) {
     if (random() % 2) maybe(settings.cache_tokens, {1, 5000, 1 << 30, INT64_MAX});
     if (random() % 2) maybe(settings.gpu_memory, {1, 2 * kGiB, 20 * kGiB, INT64_MAX});
 
-    const Plan plan = make_plan(spec, settings, device);
+    const Plan plan = make_plan(spec, settings, device, smaller_than(spec));
     if (!plan.fits) {
       EXPECT_FALSE(plan.suggestions.empty() && make_plan(spec, {}, device).fits) << plan.refusal;
       for (const std::string& flags : plan.suggestions) {
@@ -283,7 +367,7 @@ TEST(Plan, AnySettingsAreKeptOrRefusedWithAdviceThatWorks) {
     EXPECT_TRUE(plan.session_len == settings.session_len.value_or(spec.context) || notes(plan, "session_len"));
     EXPECT_TRUE(plan.prefill_chunk == settings.max_prefill_token_num.value_or(plan.prefill_chunk) ||
                 notes(plan, "max_prefill_token_num"));
-    EXPECT_TRUE(!settings.cache_tokens || plan.pages == ceil_div(*settings.cache_tokens, kPageTokens));
+    EXPECT_TRUE(!settings.cache_tokens || pool_tokens(plan) == round_up(*settings.cache_tokens, kPageTokens));
     EXPECT_TRUE(plan.graph_sizes.empty() || plan.graph_sizes.back() == plan.max_batch_size);
   }
   EXPECT_GT(fitted, 50);

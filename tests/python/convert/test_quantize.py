@@ -5,7 +5,9 @@ import pytest
 from support.checkpoints import Quantization, write_checkpoint
 from support.engine_format import assert_same_tensors, load, meant_weights
 
-from turbo import _core
+from turbo import EngineConfig, _core
+from turbo._device import Room
+from turbo._plan import make_plan
 from turbo.convert.model import open_model
 from turbo.errors import ModelError
 
@@ -57,12 +59,12 @@ def test_weights_beyond_any_scale_are_refused_by_name(tmp_path):
 @pytest.mark.parametrize("mode", ["int8", "int4"])
 @pytest.mark.parametrize("config", [{}, {"tie_word_embeddings": True, "intermediate_size": 200}])
 def test_the_plan_suggests_quantising_exactly_where_that_fits(tmp_path, kind, mode, config):
-    """The plan has its own copy of the formats."""
     folder = write_checkpoint(tmp_path, **config).folder
-    dense, quantised = (open_model(folder, quantize=each).estimated_spec().to_core(256, None) for each in (None, mode))
+    dense, quantised = (open_model(folder, quantize=each) for each in (None, mode))
 
-    def plan(spec, free_bytes):
-        return _core.make_plan(spec, _core.Settings(), _core.DeviceDescription(kind, "", free_bytes))
+    def plan(model, free_bytes):
+        room = Room(_core.DeviceDescription(kind, "", free_bytes), free_bytes, [])
+        return make_plan(model, model.estimated_spec(), EngineConfig(), room)
 
     least = bisect.bisect(range(2**32), False, key=lambda free_bytes: plan(quantised, free_bytes).fits)
     assert f"  --quantize {mode}" in plan(dense, least).refusal.splitlines()

@@ -67,8 +67,7 @@ class Hub(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
-    def convert(self, model="acme/tiny", setup=""):
-        """Returns the error that was printed, if any."""
+    def run(self, *arguments):
         environment = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
         environment |= {
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
@@ -76,10 +75,13 @@ class Hub(ThreadingHTTPServer):
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "no_proxy": "127.0.0.1",
         }
+        return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+
+    def convert(self, model="acme/tiny", setup=""):
+        """Returns the error that was printed, if any."""
         # The client waits between its retries.
         script = f"import sys, time; time.sleep = id\n{setup}\nfrom turbo.convert.cli import main; sys.exit(main())"
-        command = [sys.executable, "-c", script, model, self.scratch / "out"]
-        result = subprocess.run(command, env=environment, capture_output=True, text=True)
+        result = self.run("-c", script, model, self.scratch / "out")
         assert "Traceback" not in result.stderr
         assert (result.returncode == 0) == (self.scratch / "out").exists()
         return result.stderr.splitlines()[-1] if result.returncode else None
@@ -101,6 +103,16 @@ def test_only_needed_files_are_downloaded_and_they_load_with_the_hub_unreachable
     hub.stop()
     assert hub.convert("acme/tiny/") is None
     assert_same_tensors(load(hub.scratch / "out")[1], load(hub.folder)[1])
+
+
+@pytest.mark.parametrize(
+    ("command", "code"), [("plan --gpu t4", 0), ("chat --prompt Hi --device cpu --gpu-memory 1MiB", 1)]
+)
+def test_neither_a_plan_nor_a_refusal_downloads_weights(hub, command, code):
+    result = hub.run("-m", "turbo", *command.split(), "acme/tiny")
+    assert (result.returncode, "does not fit" in result.stderr) == (code, code == 1), result.stderr
+    assert "config.json" in hub.downloads
+    assert not {FIRST, SECOND} & set(hub.downloads)
 
 
 @pytest.mark.parametrize("damaged", [False, True])

@@ -1,0 +1,167 @@
+"""`turbo plan`, on the configs of real models."""
+
+import json
+import logging
+import re
+from types import SimpleNamespace
+
+import pytest
+from support.checkpoints import Quantization, edit_json, write_checkpoint, write_json
+from support.real_configs import CONFIGS
+
+from turbo import Engine, _cards, _core
+from turbo.cli import main
+
+GIB = 2**30
+SCENARIO_A = "--tp 4 --session-len 32000 --cache-max-entry-count 0.7 --enable-prefix-caching --backend turbomind"
+
+
+@pytest.fixture
+def model(tmp_path):
+    """A folder that holds nothing but the config of the model of that name."""
+
+    def write(name):
+        (tmp_path / name).mkdir(exist_ok=True)
+        write_json(tmp_path / name / "config.json", CONFIGS[name])
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(folder, flags=""):
+        code = main(["plan", str(folder), *flags.split(), "--json"])
+        found = json.loads(capsys.readouterr().out)
+        assert code == (0 if found["fits"] else 1)
+        return SimpleNamespace(**found)
+
+    return run
+
+
+@pytest.fixture
+def table(capsys):
+    def run(folder, flags=""):
+        main(["plan", str(folder), *flags.split()])
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+def number_after(label, text):
+    return int(re.search(rf"{label}: ([\d,]+)", text)[1].replace(",", ""))
+
+
+def test_the_json_is_one_flat_object_with_fixed_keys(model, plan):
+    found = plan(model("Qwen3-32B"), "--gpu h100")
+    assert list(vars(found)) == [
+        *("fits", "device_bytes", "weights_bytes", "workspace_bytes", "cache_bytes", "kv_bytes_per_token"),
+        *("state_bytes_per_sequence", "session_len", "max_batch_size", "suggestions"),
+    ]
+    assert found.weights_bytes == pytest.approx(2 * 32.76e9, rel=0.001)
+    assert (found.kv_bytes_per_token, found.state_bytes_per_sequence) == (64 * 8 * 128 * 2 * 2, 0)
+    assert (found.session_len, found.max_batch_size, found.suggestions) == (40960, 128, [])
+    assert found.weights_bytes + found.workspace_bytes + found.cache_bytes < found.device_bytes < 79.1 * GIB
+
+
+def test_qwen3_32b_fits_four_22_gib_cards_with_the_flags_that_were_given(model, plan):
+    for card in ("2080ti-22gb", "2080ti --gpu-memory 22GiB"):
+        found = plan(model("Qwen3-32B"), f"--gpu {card} {SCENARIO_A}")
+        assert (found.fits, found.session_len) == (True, 32000)
+        assert 20.5 * GIB < found.device_bytes < 21.5 * GIB
+        assert found.cache_bytes == pytest.approx(0.7 * (found.device_bytes - found.weights_bytes), rel=0.01)
+
+
+def test_qwen3_32b_is_refused_on_four_11_gib_cards_with_advice_for_those_four(model, plan, table):
+    flags = f"--gpu 2080ti {SCENARIO_A}"
+    found = plan(model("Qwen3-32B"), flags)
+    assert not found.fits
+    assert {"--tp 8", "--quantize int4"} <= set(found.suggestions)
+    assert re.search(r"(?s)Weights .*does not fit.* of weights.*\n  --quantize int4", table(model("Qwen3-32B"), flags))
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "one_of_them"),
+    [
+        ("Qwen3-32B", "--gpu v100-32gb --quantize int8", "--quantize int4"),
+        ("Qwen3-32B", "--gpu 2080ti --gpu-memory 6GiB --devices 0", None),
+        ("Qwen3-32B-AWQ", "--gpu v100-32gb --cache-tokens 1000000", "--cache-tokens"),
+        ("Qwen3-32B-AWQ", "--gpu v100-32gb --gpu-memory 10GiB", "--gpu-memory"),
+    ],
+)
+def test_each_suggestion_makes_it_fit_when_appended(model, plan, name, flags, one_of_them):
+    found = plan(model(name), flags)
+    assert not found.fits
+    assert any(each.startswith(one_of_them) for each in found.suggestions) if one_of_them else not found.suggestions
+    for suggestion in found.suggestions:
+        assert plan(model(name), f"{flags} {suggestion}").fits, suggestion
+
+
+def test_the_table_adds_up_and_labels_its_estimates(model, table):
+    text = table(model("Qwen3-32B-AWQ"), "--gpu v100-16gb --tp 2")
+    rows = re.findall(r"(?m)^  (\S.*?) +([\d.]+) ([GM])iB +#* *(.*)$", text.replace("iB\n", "iB \n"))
+    sizes = {name: float(size) / (1024 if unit == "M" else 1) for name, size, unit, _ in rows}
+    assert sizes.pop("Total") == pytest.approx(sum(sizes.values()), abs=0.03)
+    assert sum(sizes.values()) == pytest.approx(15.77, abs=0.03)
+    estimates = [name for name, _, _, remark in rows if remark.startswith("estimate")]
+    assert estimates == ["CUDA context", "NCCL's buffers", "CUDA graphs"]
+    tokens = int(re.search(r"([\d,]+) tokens at", text)[1].replace(",", ""))
+    assert number_after("Requests of 8,000 tokens at once", text) == tokens // 8000
+
+
+@pytest.mark.parametrize("free_gib", [None, 31.7, 24])
+def test_on_this_machine_it_counts_what_others_hold_and_opens_no_library(model, plan, table, monkeypatch, free_gib):
+    cards = [
+        SimpleNamespace(
+            ordinal=index, name="V100", bus_id=str(index), architecture=70, total_bytes=32 * GIB, drives_display=False
+        )
+        for index in range(2)
+    ]
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(_core, "find_cards", lambda: SimpleNamespace(cards=cards))
+    monkeypatch.setattr(
+        _cards, "free_bytes", lambda bus_id: free_gib and int((free_gib if bus_id == "1" else 32) * GIB)
+    )
+    found = plan(model("Qwen3-32B-AWQ"), "--tp 2")
+    assert found.device_bytes == int((free_gib or 32) * GIB) - _cards.context_bytes(70) - _cards.NCCL_BYTES
+    assert ("not known" in table(model("Qwen3-32B-AWQ"))) == (free_gib is None)
+
+
+def test_on_the_cpu_it_has_the_memory_that_an_engine_finds(model, plan):
+    found = plan(model("Qwen3-32B"), "--device cpu --gpu-memory 1GiB --tp 2")
+    assert (found.fits, found.device_bytes) == (
+        False,
+        min(GIB, _core.Backend(_core.BackendKind.cpu).free_bytes()[0] // 2),
+    )
+
+
+def test_headers_refine_the_plan_where_the_weights_are_there(tmp_path, plan):
+    checkpoint = write_checkpoint(tmp_path, quantization=Quantization("awq", dense=("lm_head", "mlp")))
+    stored = plan(tmp_path, "--gpu t4").weights_bytes
+    silent = checkpoint.config["quantization_config"] | {"modules_to_not_convert": []}
+    edit_json(tmp_path / "config.json", quantization_config=silent)
+    assert plan(tmp_path, "--gpu t4").weights_bytes == stored
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert plan(tmp_path, "--gpu t4").weights_bytes < stored
+
+
+def test_an_engine_logs_the_same_table(tiny, table, caplog):
+    with caplog.at_level(logging.INFO, "turbo"):
+        Engine(tiny, device="cpu", cache_tokens=4096, threads=1).close()
+    (logged,) = [record.message for record in caplog.records if record.message.startswith("Memory plan")]
+    printed = table(tiny, "--device cpu --cache-tokens 4096 --threads 1")
+    assert logged.splitlines()[1:] == printed.splitlines()[1:]  # the first line has the memory that is free
+
+
+def test_a_context_that_memory_shortens_is_logged_at_the_default_level_with_the_reason(tmp_path, caplog):
+    folder = write_checkpoint(tmp_path, max_position_embeddings=2**20).folder
+    with caplog.at_level(logging.WARNING, "turbo"), Engine(folder, device="cpu", gpu_memory="64MiB") as engine:
+        chosen = engine._runtime.plan.session_len
+    assert re.search(rf"session_len was lowered from the model's 1048576 to {chosen}: .* of weights in 64", caplog.text)
+
+
+def test_a_card_that_is_not_known_is_refused_with_those_that_are(model, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", str(model("Qwen3-32B")), "--gpu", "v200"])
+    assert "v100-32gb" in capsys.readouterr().err
+    assert main(["plan", str(model("Qwen3-32B")), "--gpu", "t4", "--device", "cpu"]) == 1
