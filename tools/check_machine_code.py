@@ -1,4 +1,4 @@
-"""Checks CUDA libraries' machine code: GEMM and attention run on tensor cores, and no kernel spills.
+"""Checks CUDA libraries' machine code: GEMM, attention and DeltaNet's prefill use tensor cores, and no kernel spills.
 
 This is the compiler's word on cards that the code has not run on. It needs cuobjdump and nvdisasm on PATH.
 """
@@ -11,6 +11,7 @@ from pathlib import Path
 
 # Kernels that must use tensor cores, by a part of their demangled names.
 FAMILIES = ["gemm<turbo::cuda::Streaming<", "gemm<turbo::cuda::Tiled<", "::gemm<", "decode", "prefill"]
+FAMILIES += [f"delta_net::(anonymous namespace)::{kernel}" for kernel in ("prepare", "scan")]
 
 
 def demangled(*command: str | Path) -> str:

@@ -20,7 +20,7 @@ OpLimits covering(const std::vector<Comparison>& comparisons) {
   OpLimits all;
   for (const auto field :
        {&OpLimits::tokens, &OpLimits::sequences, &OpLimits::context, &OpLimits::heads, &OpLimits::head_dim,
-        &OpLimits::vocabulary, &OpLimits::matrix_columns, &OpLimits::quantized_elements}) {
+        &OpLimits::recurrent_heads, &OpLimits::vocabulary, &OpLimits::matrix_columns, &OpLimits::quantized_elements}) {
     for (const Comparison& comparison : comparisons) all.*field = std::max(all.*field, comparison.limits.*field);
   }
   return all;
@@ -56,6 +56,8 @@ Case case_of(const GatherCase& spec) { return make_case<GatherCheck>("GatherColu
 Case case_of(const LinearCase& spec) { return make_case("Linear", spec, &LinearCheck::run_every_variant); }
 Case case_of(const ScaleCase& spec) { return make_case<ScaleCheck>("Scale", spec); }
 Case case_of(const AttentionCase& spec) { return make_case<AttentionCheck>("RopeAndCache, Attention", spec); }
+Case case_of(const GateCase& spec) { return make_case<GateCheck>("SigmoidGate", spec); }
+Case case_of(const DeltaNetCase& spec) { return make_case<DeltaNetCheck>("DeltaNet", spec); }
 Case case_of(const SampleCase& spec) { return make_case<SampleCheck>("Sample", spec); }
 
 std::vector<Case> all_cases(BackendKind kind) {
@@ -72,6 +74,8 @@ std::vector<Case> all_cases(BackendKind kind) {
   add(variant_cases());
   add(scale_cases());
   add(attention_cases());
+  add(gate_cases());
+  add(delta_net_cases());
   add(sample_cases());
   if (kind == BackendKind::cuda) {
     cases.push_back({"Graphs", "decode_steps", [] { return Comparison{replay_limits(), compare_replay}; }});

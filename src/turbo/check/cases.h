@@ -8,6 +8,7 @@
 
 #include "turbo/check/attention.h"
 #include "turbo/check/copy.h"
+#include "turbo/check/delta_net.h"
 #include "turbo/check/linear.h"
 #include "turbo/check/norm.h"
 #include "turbo/check/sample.h"
@@ -43,6 +44,8 @@ Case case_of(const GatherCase& spec);
 Case case_of(const LinearCase& spec);
 Case case_of(const ScaleCase& spec);
 Case case_of(const AttentionCase& spec);
+Case case_of(const GateCase& spec);
+Case case_of(const DeltaNetCase& spec);
 Case case_of(const SampleCase& spec);
 
 // The whole op suite. An op comes after those that its cases rely on, so the first to fail is the one at fault.

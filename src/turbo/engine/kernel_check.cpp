@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "turbo/core/error.h"
+#include "turbo/models/delta_net.h"
 #include "turbo/weights/slice.h"
 
 namespace turbo {
@@ -87,6 +88,25 @@ void add_attention(std::vector<Case>& cases, const ModelSpec& spec, const Plan& 
   }
 }
 
+// One key head stands for all, with at most two of the value heads that share it.
+void add_delta_net(std::vector<Case>& cases, const ModelSpec& spec, const Plan& plan) {
+  std::set<std::tuple<int, int, int>> seen;
+  for (const LayerSpec& layer : spec.layers) {
+    const auto* mixer = std::get_if<DeltaNetSpec>(&layer.mixer);
+    if (!mixer) continue;
+    const DeltaNetShape whole = shape_on_a_rank(*mixer, plan.tp);
+    const DeltaNetShape shape{1, std::min(whole.group(), 2), whole.key_dim, whole.value_dim};
+    if (!seen.emplace(shape.value_heads, shape.key_dim, shape.value_dim).second) continue;
+    const std::string name = concat(shape.value_heads, "v_", shape.key_dim, "x", shape.value_dim);
+    cases.push_back(case_of(DeltaNetCase{name, shape, {{kPadding, 1, 66}, {0, 1, 2}, {0, 1, 1}}}));
+  }
+}
+
+bool gates_attention(const LayerSpec& layer) {
+  const auto* mixer = std::get_if<AttentionSpec>(&layer.mixer);
+  return mixer && mixer->gate;
+}
+
 }  // namespace
 
 std::vector<Case> start_up_cases(const ModelSpec& spec, const Plan& plan, BackendKind kind) {
@@ -103,6 +123,8 @@ std::vector<Case> start_up_cases(const ModelSpec& spec, const Plan& plan, Backen
     cases.push_back(case_of(ScaleCase{3, 257, true, false}));  // their logits
   }
   add_attention(cases, spec, plan);
+  if (std::any_of(spec.layers.begin(), spec.layers.end(), gates_attention)) cases.push_back(case_of(GateCase{5, 264}));
+  add_delta_net(cases, spec, plan);
   cases.push_back(case_of(SampleCase{Focus::everything, 1025, 1025, 14}));
   return cases;
 }

@@ -67,6 +67,11 @@ class AttentionMixer : public Sublayer {
     pass.run(RopeAndCache{qkv, heads_, *q_norm_, *k_norm_, epsilon_, rope_frequencies_, rope_scale_, pass.batch, cache,
                           queries});
     pass.run(Attention{queries, heads_, scale, window_, pass.batch, cache, attended});
+    if (gate_) {
+      const Tensor gate = table_in(pass.activations.queries, x.rows, attended.columns);  // and now so are the queries
+      gate_->run(pass, x, Epilogue::store, gate);
+      pass.run(SigmoidGate{gate, attended});
+    }
     output_.add_to(residual, attended, pass);
   }
 

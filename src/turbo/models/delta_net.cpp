@@ -21,10 +21,14 @@ Projection build_inputs(Builder& builder, const std::string& name, const DeltaNe
     return by_output(name + suffix, projection, rows, builder.model.hidden, kept);
   };
   const int keys = spec.shape.key_width(), values = spec.shape.value_width(), heads = spec.shape.value_heads;
+  const StoredMatrix beta = part(".beta", spec.beta, heads, share.heads);
+  const StoredMatrix decay = part(".decay", spec.decay, heads, share.heads);
+  // Otherwise the second product's output would not start on 16 bytes.
+  require<ModelError>(can_fuse(beta, decay) || share.heads.count % 8 == 0, name,
+                      ": beta and decay must be stored alike, unless each rank has a multiple of 8 value heads");
   return {builder,
           {part(".q", spec.q, keys, share.keys), part(".k", spec.k, keys, share.keys),
-           part(".v", spec.v, values, share.values), part(".gate", spec.gate, values, share.values),
-           part(".beta", spec.beta, heads, share.heads), part(".decay", spec.decay, heads, share.heads)}};
+           part(".v", spec.v, values, share.values), part(".gate", spec.gate, values, share.values), beta, decay}};
 }
 
 Buffer load_convolution(Builder& builder, const std::string& name, const DeltaNetShape& whole, const Share& share) {
@@ -50,10 +54,25 @@ class DeltaNetMixer : public Sublayer {
     needs.state_units += shape_.state_units();
     raise_to(needs.inner_width, shape_.input_width());
     raise_to(needs.query_width, shape_.value_width());
+    raise_to(needs.limits.recurrent_heads, shape_.value_heads);
   }
 
-  void add_to(const Tensor&, const Tensor&, const Pass&) const override {
-    fail<ModelError>("no back end runs Gated DeltaNet layers");
+  void add_to(const Tensor& residual, const Tensor& x, const Pass& pass) const override {
+    const Tensor inputs = table_in(pass.activations.inner, x.rows, shape_.input_width());
+    const Tensor mixed = table_in(pass.activations.queries, x.rows, shape_.value_width());
+
+    inputs_.run(pass, x, Epilogue::store, inputs);
+    pass.run(DeltaNet{inputs,
+                      shape_,
+                      *convolution_,
+                      *log_rates_,
+                      *step_biases_,
+                      *norm_,
+                      epsilon_,
+                      pass.batch,
+                      {pass.cache, first_unit_},
+                      mixed});
+    output_.add_to(residual, mixed, pass);
   }
 
  private:

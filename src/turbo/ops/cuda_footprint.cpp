@@ -19,7 +19,10 @@ int64_t scratch_bytes(const OpLimits& limits) {
   const int64_t sampling = limits.sequences * ceil_div(limits.vocabulary, 256) * 64;  // a summary of each 256 logits
   // A long prefill expands quantised weights to fp16, as many rows at a time as fit.
   const int64_t expanded = limits.tokens > 128 ? std::min(limits.quantized_elements * 2, 256 * kMiB) : 0;
-  return std::max({attention, sampling, expanded});
+  using Chunks = CudaDeltaNetLayout;
+  const int64_t recurrence = std::min<int64_t>(Chunks::chunks(limits.tokens, limits.sequences), Chunks::kRoundChunks) *
+                             limits.recurrent_heads * Chunks::kChunkBytes;
+  return std::max({attention, recurrence, sampling, expanded});
 }
 
 }  // namespace

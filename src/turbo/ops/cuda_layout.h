@@ -1,4 +1,4 @@
-// Where the parts of a matrix lie on a CUDA device. The plan and the kernels both read this.
+// Where things lie on a CUDA device. The plan and the kernels both read this.
 #pragma once
 
 #include "turbo/core/math.h"
@@ -31,6 +31,15 @@ struct CudaMatrixLayout {
   int64_t rows, columns;  // padded
   int group;
   int64_t tile_bytes;
+};
+
+// DeltaNet's prefill cuts each sequence into chunks, and keeps a round of them in the scratch buffer.
+struct CudaDeltaNetLayout {
+  static constexpr int kChunkTokens = 64, kRoundChunks = 16;
+  static constexpr int64_t kChunkBytes = 96 * 1024 + 256;  // for each value head
+
+  // The most, for that many tokens in all.
+  static constexpr int64_t chunks(int64_t tokens, int64_t sequences) { return (tokens - 1) / kChunkTokens + sequences; }
 };
 
 }  // namespace turbo

@@ -7,6 +7,7 @@ namespace turbo {
 
 inline constexpr int kConvolutionTaps = 4;
 inline constexpr int kMaxDeltaNetDim = kStateUnit;
+inline constexpr float kKeyNormEpsilon = 1e-6f;  // added to the squared length of a query or key
 
 struct DeltaNetShape {
   int key_heads = 0;    // of queries too

@@ -22,6 +22,7 @@ struct OpLimits {
   int64_t matrix_columns = 0;
   int64_t quantized_elements = 0;  // rows * columns of the largest quantised matrix
   int threads = 1;                 // of the CPU back end
+  int64_t recurrent_heads = 0;     // DeltaNet's value heads
 };
 
 struct Footprint {

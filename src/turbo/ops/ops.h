@@ -8,6 +8,7 @@
 #include <variant>
 
 #include "turbo/ops/batch.h"
+#include "turbo/ops/delta_net_layout.h"
 #include "turbo/ops/kv_layout.h"
 #include "turbo/ops/matrix.h"
 #include "turbo/ops/sampling.h"
@@ -108,6 +109,33 @@ struct Attention {
   Tensor out;  // [tokens, heads * head_dim] act
 };
 
+// out *= sigmoid(gate)
+struct SigmoidGate {
+  Tensor gate;  // [tokens, width] act
+  Tensor out;   // likewise
+};
+
+// Gated DeltaNet, between its projections. Each token in turn takes its sequence's state a step on:
+//
+//   q, k, v = silu(the causal convolution of their inputs), and then q and k are scaled to length 1
+//   S      *= exp(-exp(log_rate) * softplus(decay + step_bias))      a head's state, [key_dim, value_dim]
+//   S      += k (sigmoid(beta) * (v - S^T k))^T
+//   out     = rms_norm(S^T q / sqrt(key_dim)) * norm * silu(gate)
+//
+// A sequence that starts at 0 has zeros before it. A padding token gets zeros, and touches no state.
+struct DeltaNet {
+  Tensor inputs;  // [tokens, shape.input_width()] act
+  DeltaNetShape shape;
+  Tensor convolution;  // [kConvolutionTaps, shape.channels()] f32, the last for the token itself
+  Tensor log_rates;    // [1, value_heads] f32
+  Tensor step_biases;  // likewise
+  Tensor norm;         // [1, value_dim] f32
+  float epsilon = 0;
+  Batch batch;
+  StateCache state;
+  Tensor out;  // [tokens, shape.value_width()] act
+};
+
 // Picks each row's next token, which will stand at position start + token_count of its sequence.
 //
 // Logprobs are the model's own: the log-softmax of the whole row as given, which must be finite. For the choice, ids
@@ -132,7 +160,7 @@ struct Sample {
   Tensor best;
 };
 
-using Op =
-    std::variant<BeginStep, CopyBlocks, Embed, RmsNorm, GatherColumns, Linear, Scale, RopeAndCache, Attention, Sample>;
+using Op = std::variant<BeginStep, CopyBlocks, Embed, RmsNorm, GatherColumns, Linear, Scale, RopeAndCache, Attention,
+                        SigmoidGate, DeltaNet, Sample>;
 
 }  // namespace turbo

@@ -25,7 +25,7 @@ constexpr int64_t state_blocks(int64_t units, int64_t block_bytes) {
 
 // One layer's share of every sequence's state.
 struct StateCache {
-  Tensor pool;  // [blocks, any] of any type: the whole pool, whose rows start on 16 bytes
+  Tensor pool;  // [blocks, any] f16: the whole pool
   int first_unit = 0;
 };
 

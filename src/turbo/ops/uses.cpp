@@ -51,6 +51,20 @@ std::vector<Use> uses(const Attention& op) {
           {"cache", op.cache.pages, kRead}, {"out", op.out, kWrite}};
 }
 
+std::vector<Use> uses(const SigmoidGate& op) { return {{"gate", op.gate, kRead}, {"out", op.out, kWrite}}; }
+
+std::vector<Use> uses(const DeltaNet& op) {
+  return {{"inputs", op.inputs, kRead},
+          {"convolution", op.convolution, kRead},
+          {"log_rates", op.log_rates, kRead},
+          {"step_biases", op.step_biases, kRead},
+          {"norm", op.norm, kRead},
+          {"sequences", op.batch.sequences, kRead},
+          {"states", op.batch.states, kRead},
+          {"pool", op.state.pool, kWrite},
+          {"out", op.out, kWrite}};
+}
+
 std::vector<Use> uses(const Sample& op) {
   return {{"logits", op.logits, kWrite}, {"rows", op.rows, kRead},           {"biases", op.biases, kRead},
           {"masks", op.masks, kRead},    {"sequences", op.sequences, kRead}, {"slots", op.slots, kWrite},
@@ -60,8 +74,8 @@ std::vector<Use> uses(const Sample& op) {
 }  // namespace
 
 const char* name_of(const Op& op) {
-  constexpr const char* kNames[] = {"BeginStep", "CopyBlocks", "Embed",        "RmsNorm",   "GatherColumns",
-                                    "Linear",    "Scale",      "RopeAndCache", "Attention", "Sample"};
+  constexpr const char* kNames[] = {"BeginStep", "CopyBlocks",   "Embed",     "RmsNorm",     "GatherColumns", "Linear",
+                                    "Scale",     "RopeAndCache", "Attention", "SigmoidGate", "DeltaNet",      "Sample"};
   static_assert(std::size(kNames) == std::variant_size_v<Op>);
   return kNames[op.index()];
 }

@@ -112,6 +112,33 @@ class Validator {
     tensor("out", op.out, act_, tokens, heads * op.cache.head_dim);
   }
 
+  void operator()(const SigmoidGate& op) const {
+    within("tokens", op.out.rows, limits_.tokens);
+    multiple_of_8("width", op.out.columns);
+    tensor("gate", op.gate, act_, op.out.rows, op.out.columns);
+    tensor("out", op.out, act_, op.out.rows, op.out.columns);
+  }
+
+  void operator()(const DeltaNet& op) const {
+    const int64_t tokens = batch(op.batch);
+    const DeltaNetShape& shape = op.shape;
+    within("value heads", shape.value_heads, limits_.recurrent_heads);
+    check(shape.key_heads >= 1 && shape.value_heads % shape.key_heads == 0,
+          "expected a number of key heads that divides ", shape.value_heads, ", found ", shape.key_heads);
+    for (const int dim : {shape.key_dim, shape.value_dim}) {
+      multiple_of_8("size of head", dim);
+      within("dimensions a head", dim, kMaxDeltaNetDim);
+    }
+    tensor("inputs", op.inputs, act_, tokens, shape.input_width());
+    tensor("convolution", op.convolution, DType::f32, kConvolutionTaps, shape.channels());
+    tensor("log_rates", op.log_rates, DType::f32, 1, shape.value_heads);
+    tensor("step_biases", op.step_biases, DType::f32, 1, shape.value_heads);
+    tensor("norm", op.norm, DType::f32, 1, shape.value_dim);
+    epsilon(op.epsilon);
+    state(op.state, shape.state_units(), op.batch);
+    tensor("out", op.out, act_, tokens, shape.value_width());
+  }
+
   void operator()(const Sample& op) const {
     const int64_t rows = op.logits.rows, vocabulary = op.logits.columns;
     within("rows", rows, limits_.sequences);
@@ -214,6 +241,15 @@ class Validator {
     check(found.stored_dim == stored_dim, "expected a stored_dim of ", stored_dim, ", found ", found.stored_dim);
     tensor("cache", found.pages, DType::f16, found.pages.rows, kv_page_elements(found.kv_heads, stored_dim, found.bits),
            Layout::strided);
+  }
+
+  void state(const StateCache& found, int units, const Batch& batch) const {
+    const Tensor &pool = found.pool, &table = batch.states;
+    tensor("pool", pool, DType::f16, pool.rows, pool.columns, Layout::strided);
+    tensor("states", table, DType::i32, batch.sequences.rows, table.columns);
+    const int64_t held = table.columns * (pool.columns * size_of(pool.dtype) / kStateUnitBytes);
+    check(found.first_unit >= 0 && found.first_unit + units <= held, "expected units of state within the ", held,
+          " that a sequence's blocks hold, found ", units, " from ", found.first_unit);
   }
 
   const char* op_;

@@ -1,6 +1,7 @@
 #include "ops/suite.h"
 #include "turbo/check/attention.h"
 #include "turbo/check/copy.h"
+#include "turbo/check/delta_net.h"
 #include "turbo/check/linear.h"
 #include "turbo/check/norm.h"
 #include "turbo/check/sample.h"
@@ -17,6 +18,8 @@ TURBO_COMPARE_WITH_REFERENCE(GatherColumnsOp, GatherCheck, gather_cases());
 TURBO_COMPARE_WITH_REFERENCE(LinearOp, LinearCheck, linear_cases());
 TURBO_COMPARE_WITH_REFERENCE(ScaleOp, ScaleCheck, scale_cases());
 TURBO_COMPARE_WITH_REFERENCE(AttentionOp, AttentionCheck, attention_cases());
+TURBO_COMPARE_WITH_REFERENCE(SigmoidGateOp, GateCheck, gate_cases());
+TURBO_COMPARE_WITH_REFERENCE(DeltaNetOp, DeltaNetCheck, delta_net_cases());
 TURBO_COMPARE_WITH_REFERENCE(SampleOp, SampleCheck, sample_cases());
 
 }  // namespace

@@ -15,6 +15,8 @@ OPS = [
     "Linear",
     "Scale",
     "RopeAndCache, Attention",
+    "SigmoidGate",
+    "DeltaNet",
     "Sample",
 ]
 

@@ -49,6 +49,27 @@ struct AttentionBlock {
   float queries[kBlockQueries * kMaxHeadDim];  // [count, dim]
 };
 
+// One value head of one sequence.
+struct DeltaNetHead {
+  using Channels = float[3][kMaxDeltaNetDim];  // its query, key and value
+
+  int key_dim;
+  int value_dim;
+  float epsilon;
+  const float* norm;
+  float* rows[kMaxDeltaNetDim];  // of its state: kStateUnit values each, zero from value_dim on
+  Channels taps[kConvolutionTaps];
+  Channels window[kConvolutionTaps];  // the latest inputs, in a ring by position
+};
+
+struct DeltaNetToken {
+  int position;
+  float beta;
+  float decay;  // the factor itself
+  const float* gate;
+  float* out;
+};
+
 struct Kernels {
   const char* isa;
 
@@ -62,6 +83,10 @@ struct Kernels {
   double (*sum_exp)(const float* x, int64_t count, float largest);
   // x = exp((x - largest) / temperature)
   void (*weigh)(float* x, int64_t count, float largest, float temperature);
+
+  void (*delta_net)(const DeltaNetHead& head, const DeltaNetToken& token);
+  // x *= sigmoid(gate), for a multiple of 8.
+  void (*sigmoid_gate)(const float* gate, float* x, int64_t count);
 };
 
 namespace scalar {

@@ -24,6 +24,7 @@ class CudaBackend final : public Backend {
     load_embed_kernels();
     load_norm_kernels();
     load_attention_kernels();
+    load_delta_net_kernels();
     load_sample_kernels();
     fill(allocator(), *counters_, 0, stream());
   }

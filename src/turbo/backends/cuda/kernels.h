@@ -26,6 +26,11 @@ void launch(const RopeAndCache& op, const Launcher& launcher);
 void launch(const Attention& op, const Launcher& launcher);
 void load_attention_kernels();
 
+// delta_net/
+void launch(const DeltaNet& op, const Launcher& launcher);
+void launch(const SigmoidGate& op, const Launcher& launcher);
+void load_delta_net_kernels();
+
 // probe.cu
 void read_through(const Tensor& bytes, const Launcher& launcher);
 

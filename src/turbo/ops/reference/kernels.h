@@ -15,6 +15,8 @@ void run(const Linear& op);
 void run(const Scale& op);
 void run(const RopeAndCache& op);
 void run(const Attention& op);
+void run(const SigmoidGate& op);
+void run(const DeltaNet& op);
 void run(const Sample& op);
 
 }  // namespace turbo::reference

@@ -10,5 +10,7 @@ void attend(const AttentionBlock& block, int span, SoftmaxState* states, float* 
 float largest(const float* x, int64_t count);
 double sum_exp(const float* x, int64_t count, float largest);
 void weigh(float* x, int64_t count, float largest, float temperature);
+void delta_net(const DeltaNetHead& head, const DeltaNetToken& token);
+void sigmoid_gate(const float* gate, float* x, int64_t count);
 
 }  // namespace turbo::cpu::TURBO_KERNEL_ISA
