@@ -9,7 +9,7 @@ from turbo.convert.fields import Fields
 from turbo.convert.rope import KINDS, Rope, check_rope
 from turbo.convert.schemes import FORMATS
 from turbo.convert.sources import Source
-from turbo.convert.spec import FLOATS, GROUPS, Attention, FeedForward, Layer, ModelSpec, Projection
+from turbo.convert.spec import FLOATS, GROUPS, Attention, DeltaNet, FeedForward, Layer, ModelSpec, Projection
 from turbo.convert.tensors import Checkpoint, Tensor, Weights
 from turbo.convert.workers import Array, Workers
 from turbo.errors import ModelError
@@ -71,8 +71,8 @@ class ConvertedModel:
                 expect(stored.column_order, (slot.columns,), "int32")
                 if (np.sort(tensors[stored.column_order].read()) != np.arange(slot.columns)).any():
                     raise checkpoint.error(stored.column_order, "it does not name each column once")
-        for name, size in self.spec.norms():
-            expect(f"{name}.weight", (size,), *FLOATS)
+        for name, table_shape in self.spec.tables():
+            expect(f"{name}.weight", table_shape, *FLOATS)
         if unused := checkpoint.unused():
             raise checkpoint.error(unused[0], f"the model in {MANIFEST} has no place for this tensor")
         return Weights(self.spec, tensors)
@@ -100,7 +100,7 @@ def _spec_json(spec: ModelSpec) -> dict[str, Any]:
         "embedding": _projection_json(spec.embedding),
         "head": "tied" if spec.head is None else _projection_json(spec.head),
         "layers": [
-            {"mixer": _attention_json(layer.mixer), "feed_forward": _feed_forward_json(layer.feed_forward)}
+            {"mixer": _mixer_json(layer.mixer), "feed_forward": _feed_forward_json(layer.feed_forward)}
             for layer in spec.layers
         ],
     }
@@ -109,7 +109,7 @@ def _spec_json(spec: ModelSpec) -> dict[str, Any]:
 def _read_spec(model: Fields) -> ModelSpec:
     model.object("norm").choice("kind", ["rms"])
     layers = tuple(
-        Layer(_read_attention(layer.object("mixer")), _read_feed_forward(layer.object("feed_forward")))
+        Layer(_read_mixer(layer.object("mixer")), _read_feed_forward(layer.object("feed_forward")))
         for layer in model.objects("layers")
     )
     if not layers:
@@ -155,9 +155,18 @@ def _read_rope(fields: Fields) -> Rope:
     return check_rope(rope, fields)
 
 
+def _mixer_json(mixer: Attention | DeltaNet) -> dict[str, Any]:
+    return _attention_json(mixer) if isinstance(mixer, Attention) else _delta_net_json(mixer)
+
+
+def _read_mixer(fields: Fields) -> Attention | DeltaNet:
+    kind = fields.choice("kind", ["attention", "gated_attention", "delta_net"])
+    return _read_delta_net(fields) if kind == "delta_net" else _read_attention(fields, gated=kind == "gated_attention")
+
+
 def _attention_json(mixer: Attention) -> dict[str, Any]:
     return {
-        "kind": "attention",
+        "kind": "gated_attention" if mixer.gate else "attention",
         "heads": mixer.heads,
         "kv_heads": mixer.kv_heads,
         "head_dim": mixer.head_dim,
@@ -167,14 +176,37 @@ def _attention_json(mixer: Attention) -> dict[str, Any]:
         "k": _projection_json(mixer.k),
         "v": _projection_json(mixer.v),
         "o": _projection_json(mixer.o),
+    } | ({"gate": _projection_json(mixer.gate)} if mixer.gate else {})
+
+
+def _read_attention(fields: Fields, gated: bool) -> Attention:
+    heads, kv_heads, head_dim = (fields.integer(key) for key in ("heads", "kv_heads", "head_dim"))
+    q, k, v, o = (_read_projection(fields.object(key)) for key in "qkvo")
+    gate, window = _read_projection(fields.object("gate")) if gated else None, fields.integer("window", least=0)
+    return Attention(heads, kv_heads, head_dim, fields.flag("qk_norm"), window, q, k, v, o, gate)
+
+
+def _delta_net_json(mixer: DeltaNet) -> dict[str, Any]:
+    return {
+        "kind": "delta_net",
+        "key_heads": mixer.key_heads,
+        "value_heads": mixer.value_heads,
+        "key_dim": mixer.key_dim,
+        "value_dim": mixer.value_dim,
+        "q": _projection_json(mixer.q),
+        "k": _projection_json(mixer.k),
+        "v": _projection_json(mixer.v),
+        "gate": _projection_json(mixer.gate),
+        "beta": _projection_json(mixer.beta),
+        "decay": _projection_json(mixer.decay),
+        "o": _projection_json(mixer.o),
     }
 
 
-def _read_attention(fields: Fields) -> Attention:
-    fields.choice("kind", ["attention"])
-    heads, kv_heads, head_dim = (fields.integer(key) for key in ("heads", "kv_heads", "head_dim"))
-    q, k, v, o = (_read_projection(fields.object(key)) for key in "qkvo")
-    return Attention(heads, kv_heads, head_dim, fields.flag("qk_norm"), fields.integer("window", least=0), q, k, v, o)
+def _read_delta_net(fields: Fields) -> DeltaNet:
+    key_heads, value_heads = fields.integer("key_heads"), fields.integer("value_heads")
+    matrices = (_read_projection(fields.object(key)) for key in ("q", "k", "v", "gate", "beta", "decay", "o"))
+    return DeltaNet(key_heads, value_heads, fields.integer("key_dim"), fields.integer("value_dim"), *matrices)
 
 
 def _feed_forward_json(feed_forward: FeedForward) -> dict[str, Any]:

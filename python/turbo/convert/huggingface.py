@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from turbo.convert.families import find_family
-from turbo.convert.families.decoder import Origin
+from turbo.convert.families.decoder import Family, Origin
 from turbo.convert.fields import Fields
 from turbo.convert.layouts import MatrixReader
 from turbo.convert.padding import padded_spec, padded_weights
@@ -14,7 +14,7 @@ from turbo.convert.schemes import SIDE_FILES, Scheme, read_scheme
 from turbo.convert.sources import Source
 from turbo.convert.spec import FLOATS, ModelSpec, Projection, Slot
 from turbo.convert.storage import shard_names
-from turbo.convert.tensors import Checkpoint, Matrix, Tensor, Weights
+from turbo.convert.tensors import Checkpoint, Matrix, Tensor, Weights, renamed
 from turbo.convert.workers import Workers
 from turbo.errors import ModelError
 
@@ -29,6 +29,7 @@ _ACTIVATION_SCALES = (
 
 @dataclass(frozen=True)
 class HuggingFaceModel:
+    family: Family
     dense_spec: ModelSpec
     origins: dict[str, Origin]
     scheme: Scheme | None
@@ -37,7 +38,7 @@ class HuggingFaceModel:
     def read(cls, source: Source, config: Fields) -> "HuggingFaceModel":
         family = find_family(config)
         spec = family.describe(config)
-        return cls(spec, family.origins(spec), _find_scheme(source, config))
+        return cls(family, spec, family.origins(spec), _find_scheme(source, config))
 
     @property
     def format(self) -> str:
@@ -48,7 +49,7 @@ class HuggingFaceModel:
         if self.scheme is None:
             return spec
         return spec.with_projections(
-            {slot.name: self.scheme.estimate(slot, self.origins[slot.name].module) for slot in spec.slots()}
+            {slot.name: self.scheme.estimate(slot, *self._spellings(slot)) for slot in spec.slots()}
         )
 
     def weight_files(self, source: Source) -> list[str]:
@@ -58,6 +59,7 @@ class HuggingFaceModel:
         return shard_names(source.fetch(name)) if name.endswith(".json") else [name]
 
     def weights(self, checkpoint: Checkpoint, workers: Workers) -> Weights:
+        checkpoint = checkpoint.text_model(self.family.nested_prefix, self.family.left_out)
         reader = MatrixReader(checkpoint, self.scheme, workers)
         spec, origins = self._settle_tie(reader)
         tensors: dict[str, Tensor] = {}
@@ -73,13 +75,18 @@ class HuggingFaceModel:
                 name = orders.setdefault((slot.input, matrix.column_order.tobytes()), f"{slot.name}.column_order")
                 tensors[name] = Tensor.of(matrix.column_order)
                 projections[slot.name] = replace(matrix.projection, column_order=name)
-        for name, size in spec.norms():
-            tensors[f"{name}.weight"] = checkpoint.expect(f"{origins[name].module}.weight", (size,), FLOATS)
+        for name, shape in spec.tables():
+            tensors[f"{name}.weight"] = _read_table(checkpoint, origins[name], shape)
         needless = _REDUNDANT + (_ACTIVATION_SCALES if self.scheme else ())
         if unused := [name for name in checkpoint.unused() if not name.endswith(needless)]:
             others = f", nor for {len(unused) - 1} more" if len(unused) > 1 else ""
             raise checkpoint.error(unused[0], f"the model in config.json has no place for this tensor{others}")
         return padded_weights(Weights(spec.with_projections(projections), tensors))
+
+    def _spellings(self, slot: Slot) -> tuple[str, str]:
+        """A quantiser's list of dense modules may have either, whichever the tensors have."""
+        module = self.origins[slot.name].module
+        return module, renamed(module, "model.", self.family.nested_prefix)
 
     def _settle_tie(self, reader: MatrixReader) -> tuple[ModelSpec, dict[str, Origin]]:
         """A tied model may store its matrix under either name or both. Two that differ are both used."""
@@ -100,8 +107,9 @@ class HuggingFaceModel:
 
 def _find_scheme(source: Source, config: Fields) -> Scheme | None:
     for key in ("quantization_config", "compression_config"):
-        if config.object(key).values:
-            return read_scheme(config.object(key))
+        for place in (config, config.object("text_config")):
+            if place.object(key).values:
+                return read_scheme(place.object(key))
     if config.values.get("quantization"):
         raise config.error("quantization", "marks one of MLX's checkpoints, which are not supported")
     for name, method in SIDE_FILES.items():
@@ -124,6 +132,13 @@ def _read_slot(reader: MatrixReader, slot: Slot, origin: Origin) -> Matrix:
     if origin.rows is None:
         return matrix
     return replace(matrix, parts={name: part.take(origin.rows, 0) for name, part in matrix.parts.items()})
+
+
+def _read_table(checkpoint: Checkpoint, origin: Origin, shape: tuple[int, ...]) -> Tensor:
+    tensor = checkpoint.expect(f"{origin.module}.{origin.parameter}", origin.stored_shape or shape, FLOATS)
+    if (convert := origin.convert) is None:
+        return tensor
+    return tensor.then(lambda array: convert(array.astype(np.float32)), shape, "float32")
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:

@@ -68,7 +68,8 @@ class Model:
         path = self.folder / "generation_config.json"
         generation = Fields.read(path) if path.name in self.companions else Fields({}, path)
         self.generation_defaults: dict[str, Any] = generation.values
-        ends = config.token_ids("eos_token_id") + generation.token_ids("eos_token_id")
+        places = (config, config.object("text_config"), generation)
+        ends = [end for place in places for end in place.token_ids("eos_token_id")]
         self.end_token_ids: list[int] = sorted({end for end in ends if 0 <= end < spec.vocabulary})
 
     def estimated_spec(self) -> ModelSpec:

@@ -19,7 +19,7 @@ def quantized_spec(spec: ModelSpec, mode: str) -> ModelSpec:
     def choose(slot: Slot) -> Projection:
         # Errors in the embedding and the head cost the most.
         wanted = _INT8 if mode == "int8" or slot.name in ("embedding", "head") else _INT4
-        if slot.projection.bits or slot.columns % wanted.group:
+        if slot.projection.bits or slot.stays_dense or slot.columns % wanted.group:
             return slot.projection
         return replace(wanted, bias=slot.projection.bias)
 

@@ -72,15 +72,18 @@ def check_rope(rope: Rope, fields: Fields) -> Rope:
     return rope
 
 
-def read_rope(config: Fields, head_dim: int, default_theta: float | None) -> tuple[Rope, int]:
-    """The model's RoPE, and the longest context that it allows."""
+def read_rope(
+    config: Fields, head_dim: int, default_theta: float | None, default_turned: float | None = None
+) -> tuple[Rope, int]:
+    """The model's RoPE, and the longest context that it allows.
+
+    Only a family that has a `default_turned` share of a head may turn less than the whole.
+    """
     parameters = _of_every_layer(config.object("rope_parameters"))
     scaling = config.object("rope_scaling")
     if not scaling.values:
         scaling = parameters
-    for place in (scaling, config):
-        if place.number("partial_rotary_factor", 1) != 1:
-            raise place.unsupported("partial_rotary_factor", "1")
+    dimensions = _turned_dimensions((scaling, parameters, config), head_dim, default_turned)
     kind = scaling.choice("type" if "type" in scaling and "rope_type" not in scaling else "rope_type", KINDS, "default")
     if "factor" in scaling and "type" not in scaling and "rope_type" not in scaling:
         raise scaling.error("rope_type", "is missing")
@@ -94,7 +97,7 @@ def read_rope(config: Fields, head_dim: int, default_theta: float | None) -> tup
         _log.warning("%s has no rope_theta: taking %g, as the first models of its family did", config.file, theta)
 
     positions = config.integer("max_position_embeddings")
-    rope = Rope(kind, theta, head_dim, positions)
+    rope = Rope(kind, theta, dimensions, positions)
     if kind in ("llama3", "yarn"):
         key = "original_max_position_embeddings"
         rope = replace(rope, trained_context=config.integer(key, scaling.integer(key, positions)))
@@ -111,6 +114,21 @@ def read_rope(config: Fields, head_dim: int, default_theta: float | None) -> tup
     # Llama 3's factor is not the ratio of its contexts.
     stretched = positions if kind == "llama3" else int(rope.trained_context * rope.factor)
     return rope, min(max(positions, stretched), LARGEST_INTEGER)
+
+
+def _turned_dimensions(places: tuple[Fields, ...], head_dim: int, default_share: float | None) -> int:
+    key = "partial_rotary_factor"
+    if default_share is None:
+        for place in places:
+            if place.number(key, 1) != 1:
+                raise place.unsupported(key, "1")
+        return head_dim
+    place = next((place for place in places if key in place), places[-1])
+    share = place.number(key, default_share)
+    dimensions = int(head_dim * min(share, 1))
+    if share > 1 or dimensions % 2 or dimensions < 4:
+        raise place.error(key, f"is {share}, but must turn an even number of a head's {head_dim} dimensions, 4 or more")
+    return dimensions
 
 
 def _of_every_layer(parameters: Fields) -> Fields:

@@ -24,11 +24,11 @@ class Scheme:
     fp8: bool = False
     block_rows: int = 1  # the rows that share a scale; 0 for all
 
-    def estimate(self, slot: Slot, module: str) -> Projection:
-        """How a matrix is likely to be stored."""
+    def estimate(self, slot: Slot, *modules: str) -> Projection:
+        """How a matrix is likely to be stored, given the names that its module may go by."""
         group = engine_group(self.group or slot.columns, slot.columns)
         dense = slot.name == "embedding" or (slot.name == "head" and not self.head)
-        if dense or group is None or any(re.search(pattern, module) for pattern in self.dense):
+        if dense or group is None or any(re.search(pattern, module) for pattern in self.dense for module in modules):
             return slot.projection
         return replace(slot.projection, bits=self.bits, group=group, zeros=not self.symmetric, fp8=self.fp8)
 

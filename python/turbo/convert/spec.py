@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from turbo import _core
 from turbo.convert.rope import Rope
@@ -10,6 +11,8 @@ FLOATS = ("float32", "float16", "bfloat16")
 GROUPS = (128, 64, 32)
 COLUMN_MULTIPLE = 8  # of every matrix, and of a head
 LARGEST_HEAD = 256
+LARGEST_DELTA_NET_HEAD = 128
+TAPS = 4  # of DeltaNet's convolution
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Projection:
 
 @dataclass(frozen=True)
 class Attention:
+    NAME: ClassVar[str] = "attention"
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -42,6 +47,23 @@ class Attention:
     k: Projection
     v: Projection
     o: Projection
+    gate: Projection | None = None  # whose sigmoid multiplies the input of `o`
+
+    def slots(self, name: str, hidden: int) -> Iterator["Slot"]:
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        yield Slot(f"{name}.q", queries, hidden, self.q, name)
+        yield Slot(f"{name}.k", keys, hidden, self.k, name)
+        yield Slot(f"{name}.v", keys, hidden, self.v, name)
+        if self.gate:
+            yield Slot(f"{name}.gate", queries, hidden, self.gate, name)
+        yield Slot(f"{name}.o", hidden, queries, self.o, f"{name}.o")
+
+    def norms(self) -> dict[str, int]:
+        return {"q_norm": self.head_dim, "k_norm": self.head_dim} if self.qk_norm else {}
+
+    def with_projections(self, name: str, by_slot: Mapping[str, Projection]) -> "Attention":
+        q, k, v, o = (by_slot[f"{name}.{part}"] for part in "qkvo")
+        return replace(self, q=q, k=k, v=v, o=o, gate=self.gate and by_slot[f"{name}.gate"])
 
     def to_core(self) -> "_core.AttentionSpec":
         return _core.AttentionSpec(
@@ -54,6 +76,60 @@ class Attention:
             k=self.k.to_core(),
             v=self.v.to_core(),
             o=self.o.to_core(),
+            gate=self.gate.to_core() if self.gate else None,
+        )
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """Gated DeltaNet. Its queries, keys and values are the channels of a causal convolution."""
+
+    NAME: ClassVar[str] = "delta_net"
+    MATRICES: ClassVar[tuple[str, ...]] = ("q", "k", "v", "gate", "beta", "decay", "o")
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    q: Projection
+    k: Projection
+    v: Projection
+    gate: Projection
+    beta: Projection
+    decay: Projection
+    o: Projection
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    def slots(self, name: str, hidden: int) -> Iterator["Slot"]:
+        keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
+        yield Slot(f"{name}.q", keys, hidden, self.q, name)
+        yield Slot(f"{name}.k", keys, hidden, self.k, name)
+        yield Slot(f"{name}.v", values, hidden, self.v, name)
+        yield Slot(f"{name}.gate", values, hidden, self.gate, name)
+        yield Slot(f"{name}.beta", self.value_heads, hidden, self.beta, name, stays_dense=True)
+        yield Slot(f"{name}.decay", self.value_heads, hidden, self.decay, name, stays_dense=True)
+        yield Slot(f"{name}.o", hidden, values, self.o, f"{name}.o")
+
+    def norms(self) -> dict[str, int]:
+        return {"norm": self.value_dim}
+
+    def tables(self) -> dict[str, tuple[int, ...]]:
+        return {"convolution": (TAPS, self.channels), "log_rate": (self.value_heads,), "step_bias": (self.value_heads,)}
+
+    def with_projections(self, name: str, by_slot: Mapping[str, Projection]) -> "DeltaNet":
+        matrices = (by_slot[f"{name}.{part}"] for part in self.MATRICES)
+        return DeltaNet(self.key_heads, self.value_heads, self.key_dim, self.value_dim, *matrices)
+
+    def to_core(self) -> "_core.DeltaNetSpec":
+        return _core.DeltaNetSpec(
+            key_heads=self.key_heads,
+            value_heads=self.value_heads,
+            key_dim=self.key_dim,
+            value_dim=self.value_dim,
+            **{part: getattr(self, part).to_core() for part in self.MATRICES},
         )
 
 
@@ -72,7 +148,7 @@ class FeedForward:
 
 @dataclass(frozen=True)
 class Layer:
-    mixer: Attention
+    mixer: Attention | DeltaNet
     feed_forward: FeedForward
 
 
@@ -85,6 +161,7 @@ class Slot:
     columns: int
     projection: Projection
     input: str  # equal for matrices that multiply the same activations
+    stays_dense: bool = False  # when turbo quantises the model: it is small, and sensitive to rounding
 
     def parts(self) -> dict[str, tuple[tuple[int, int], str]]:
         """The shape and type of each tensor that holds the matrix, without its bias."""
@@ -111,12 +188,7 @@ class ModelSpec:
         hidden = self.hidden
         yield Slot("embedding", self.vocabulary, hidden, self.embedding, "embedding")
         for index, layer in enumerate(self.layers):
-            mixer, name = layer.mixer, f"layers.{index}.attention"
-            queries, keys = mixer.heads * mixer.head_dim, mixer.kv_heads * mixer.head_dim
-            yield Slot(f"{name}.q", queries, hidden, mixer.q, name)
-            yield Slot(f"{name}.k", keys, hidden, mixer.k, name)
-            yield Slot(f"{name}.v", keys, hidden, mixer.v, name)
-            yield Slot(f"{name}.o", hidden, queries, mixer.o, f"{name}.o")
+            yield from layer.mixer.slots(f"layers.{index}.{layer.mixer.NAME}", hidden)
             feed_forward, name = layer.feed_forward, f"layers.{index}.feed_forward"
             yield Slot(f"{name}.gate", feed_forward.width, hidden, feed_forward.gate, name)
             yield Slot(f"{name}.up", feed_forward.width, hidden, feed_forward.up, name)
@@ -128,21 +200,25 @@ class ModelSpec:
         """The name and size of each norm."""
         for index, layer in enumerate(self.layers):
             yield f"layers.{index}.mixer_norm", self.hidden
-            if layer.mixer.qk_norm:
-                yield f"layers.{index}.attention.q_norm", layer.mixer.head_dim
-                yield f"layers.{index}.attention.k_norm", layer.mixer.head_dim
+            for part, size in layer.mixer.norms().items():
+                yield f"layers.{index}.{layer.mixer.NAME}.{part}", size
             yield f"layers.{index}.feed_forward_norm", self.hidden
         yield "norm", self.hidden
+
+    def tables(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """The name and shape of each weight that is not a matrix, the norms included."""
+        yield from ((name, (size,)) for name, size in self.norms())
+        for index, layer in enumerate(self.layers):
+            if isinstance(layer.mixer, DeltaNet):
+                yield from ((f"layers.{index}.delta_net.{part}", shape) for part, shape in layer.mixer.tables().items())
 
     def with_projections(self, by_slot: Mapping[str, Projection]) -> "ModelSpec":
         """The same model, stored in another way. It is tied if there is no "head"."""
         layers = []
         for index, layer in enumerate(self.layers):
-            q, k, v, o = (by_slot[f"layers.{index}.attention.{part}"] for part in "qkvo")
+            mixer = layer.mixer.with_projections(f"layers.{index}.{layer.mixer.NAME}", by_slot)
             gate, up, down = (by_slot[f"layers.{index}.feed_forward.{part}"] for part in ("gate", "up", "down"))
-            layers.append(
-                Layer(replace(layer.mixer, q=q, k=k, v=v, o=o), FeedForward(layer.feed_forward.width, gate, up, down))
-            )
+            layers.append(Layer(mixer, FeedForward(layer.feed_forward.width, gate, up, down)))
         return replace(self, embedding=by_slot["embedding"], head=by_slot.get("head"), layers=tuple(layers))
 
     def to_core(self, token_limit: int, session_len: int | None) -> "_core.ModelSpec":

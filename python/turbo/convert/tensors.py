@@ -61,8 +61,9 @@ class Weights:
 class Checkpoint:
     """The tensors of a folder, under their stored names. It remembers which have been asked for."""
 
-    def __init__(self, folder: Path, tensors: dict[str, Tensor]) -> None:
+    def __init__(self, folder: Path, tensors: dict[str, Tensor], prefix: str = "model.") -> None:
         self.folder = folder
+        self._prefix = prefix  # what the files have in place of "model."
         self._tensors = tensors
         self._used: set[str] = set()
 
@@ -93,8 +94,19 @@ class Checkpoint:
 
         return self[name].then(check, self[name].shape, "uint8")
 
+    def text_model(self, prefix: str, left_out: tuple[str, ...]) -> "Checkpoint":
+        """Without the names that begin as `left_out`, and with "model." in place of `prefix`."""
+        kept = {name: tensor for name, tensor in self._tensors.items() if not name.startswith(left_out)}
+        if not all(name.startswith(prefix) for name in kept if name.startswith("model.")):
+            return Checkpoint(self.folder, kept)
+        return Checkpoint(self.folder, {renamed(name, prefix, "model."): kept[name] for name in kept}, prefix)
+
     def unused(self) -> list[str]:
         return sorted(self._tensors.keys() - self._used)
 
     def error(self, name: str, problem: str) -> ModelError:
-        return ModelError(f"{name}: {problem} (in {self.folder})")
+        return ModelError(f"{renamed(name, 'model.', self._prefix)}: {problem} (in {self.folder})")
+
+
+def renamed(name: str, old_prefix: str, new_prefix: str) -> str:
+    return new_prefix + name.removeprefix(old_prefix) if name.startswith(old_prefix) else name

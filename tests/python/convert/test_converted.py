@@ -41,8 +41,8 @@ def test_a_newer_version_is_refused_with_the_remedy(folder):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"attention"', '"delta_net"', r'layers\.0\.mixer\.kind is "delta_net", which is not supported'),
         ('"int4"', '"nvfp4"', r'head\.kind is "nvfp4", which is not supported'),
+        ('"attention"', '"mamba"', r'layers\.0\.mixer\.kind is "mamba", which is not supported'),
         ('"width": 64', '"width": 32', r"layers\.0\.feed_forward\.gate\.weight: expected \[32, 32\]"),
         ('"group": 32', '"group": 64', "groups of 64 do not divide"),
         ('"bias": true', '"bias": false', r"q\.bias: the model in turbo\.json has no place"),

@@ -86,14 +86,20 @@ def write_checkpoint(
 ):
     """`config` overrides config.json's fields. `scale` multiplies the tensors that it names, as in `weights`."""
     folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    config = _default_config(family, dtype) | config
+    config = default_config(family, dtype) | config
     config = {key: value for key, value in config.items() if value is not ABSENT}
     rng = np.random.default_rng(seed)
-    weights = _random_weights(config, rng)
+    weights = random_weights(config, rng)
     weights = {name: (value * (scale or {}).get(name, 1)).astype(dtype) for name, value in weights.items()}
 
     stored = _to_internlm2(weights, config) if family == "internlm2" else weights
+    meant = save_checkpoint(folder, config, stored, quantization, shards, pickled, seed)
+    return Checkpoint(folder, config, _from_internlm2(meant, config) if family == "internlm2" else meant)
+
+
+def save_checkpoint(folder, config, stored, quantization=None, shards=1, pickled=False, seed=0):
+    """Returns the float32 values that the files stand for. The quantisation is added to `config`."""
+    folder.mkdir(parents=True, exist_ok=True)
     tensors, meant = {}, {}
     for name, value in stored.items():
         module = name.removesuffix(".weight")
@@ -110,7 +116,7 @@ def write_checkpoint(
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", {"eos_token_id": [END_OF_TURN, END_OF_TEXT]})
     write_tokenizer(folder)
-    return Checkpoint(folder, config, _from_internlm2(meant, config) if family == "internlm2" else meant)
+    return meant
 
 
 def write_tokenizer(folder):
@@ -140,7 +146,7 @@ def edit_tensors(path, edit):
     save_file({name: np.ascontiguousarray(value) for name, value in tensors.items()}, path, {"format": "pt"})
 
 
-def _default_config(family, dtype):
+def default_config(family, dtype):
     config = {
         "architectures": [ARCHITECTURES[family]],
         "model_type": family,
@@ -166,7 +172,7 @@ def _head_dim(config):
     return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
 
 
-def _random_weights(config, rng):
+def random_weights(config, rng):
     """Sized so that every part of a layer moves the logits, which spread by about 2."""
     hidden, width, family = config["hidden_size"], config["intermediate_size"], config["model_type"]
     queries, keys = (config[key] * _head_dim(config) for key in ("num_attention_heads", "num_key_value_heads"))

@@ -5,10 +5,11 @@ from turbo.convert.families.internlm2 import INTERNLM2
 from turbo.convert.families.llama import LLAMA
 from turbo.convert.families.mistral import MISTRAL
 from turbo.convert.families.qwen import QWEN2, QWEN3
+from turbo.convert.families.qwen_hybrid import QWEN3_5
 from turbo.convert.fields import Fields
 from turbo.errors import ModelError
 
-FAMILIES = (LLAMA, MISTRAL, QWEN2, QWEN3, INTERNLM2)
+FAMILIES = (LLAMA, MISTRAL, QWEN2, QWEN3, QWEN3_5, INTERNLM2)
 
 
 def find_family(config: Fields) -> Family:
@@ -17,8 +18,9 @@ def find_family(config: Fields) -> Family:
     if not architectures and not model_type:
         raise config.error("architectures", "is missing, and so is model_type")
     for family in FAMILIES:
-        named = not architectures or family.architecture.lower() in map(str.lower, architectures)
-        if named and model_type in ("", family.model_type):
+        text_architecture, text_type = family.text_only or (family.architecture, family.model_type)
+        named = any(name.lower() in (family.architecture.lower(), text_architecture.lower()) for name in architectures)
+        if (named or not architectures) and model_type in ("", family.model_type, text_type):
             return family
     found = " ".join([*architectures, f"(model_type {model_type})"] if model_type else architectures)
     supported = ", ".join(family.architecture for family in FAMILIES)

@@ -28,6 +28,10 @@ class Origin:
     # If the module holds several matrices: how many rows it has, and which are this one's.
     stored_rows: int | None = None
     rows: Array | None = None
+    # Of what is not a matrix: its name in the module, and how its float32 values become the engine's, if they differ.
+    parameter: str = "weight"
+    stored_shape: tuple[int, ...] | None = None
+    convert: Callable[[Array], Array] | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,10 @@ class Family:
     model_type: str
     describe: Callable[[Fields], ModelSpec]  # as if it were dense
     origins: Callable[[ModelSpec], dict[str, Origin]]  # by the engine's names
+    # Of a family whose checkpoints hold more than a text model:
+    text_only: tuple[str, str] | None = None  # the architecture and model type of that one alone
+    nested_prefix: str = "model."  # what may stand for "model." in its tensors' names
+    left_out: tuple[str, ...] = ()  # how the names of the other tensors begin
 
 
 def describe_decoder(
@@ -47,6 +55,7 @@ def describe_decoder(
     full_layers: int = 0,
     default_head_dim: int | None = None,
     default_theta: float | None = None,
+    default_turned: float | None = None,
 ) -> ModelSpec:
     """`window` applies after the first `full_layers`, unless the config lists its layers' types."""
     config.choice("hidden_act", ["silu", "swish"], "silu")
@@ -60,7 +69,7 @@ def describe_decoder(
     if head_dim % COLUMN_MULTIPLE or not 0 < head_dim <= LARGEST_HEAD:
         key = "head_dim" if "head_dim" in config else "hidden_size / num_attention_heads"
         raise config.error(key, f"is {head_dim}, but must be a multiple of {COLUMN_MULTIPLE} up to {LARGEST_HEAD}")
-    rope, context = read_rope(config, head_dim, default_theta)
+    rope, context = read_rope(config, head_dim, default_theta, default_turned)
 
     named = config.text("dtype", config.text("torch_dtype", ""))
     dtype = named if named in FLOATS else "float16"
@@ -88,16 +97,22 @@ def read_window(config: Fields) -> int:
     return config.integer("sliding_window", 0, least=0) if "sliding_window" in config.values else 4096
 
 
-def _sliding_layers(config: Fields, full_layers: int) -> list[bool]:
-    count = config.integer("num_hidden_layers", most=_MOST_LAYERS)
+def read_layer_types(config: Fields, known: Collection[str]) -> list[str]:
+    """Empty if the config does not list them."""
     if "layer_types" not in config:
-        return [index >= full_layers for index in range(count)]
-    types = config.texts("layer_types")
-    if unknown := set(types) - {"full_attention", "sliding_attention"}:
+        return []
+    types, count = config.texts("layer_types"), config.integer("num_hidden_layers", most=_MOST_LAYERS)
+    if unknown := set(types) - set(known):
         raise config.error("layer_types", f"holds {min(unknown)}, which is not supported")
     if len(types) != count:
         raise config.error("layer_types", f"lists {len(types)} layers, but num_hidden_layers is {count}")
-    return [kind == "sliding_attention" for kind in types]
+    return types
+
+
+def _sliding_layers(config: Fields, full_layers: int) -> list[bool]:
+    if types := read_layer_types(config, ["full_attention", "sliding_attention"]):
+        return [kind == "sliding_attention" for kind in types]
+    return [index >= full_layers for index in range(config.integer("num_hidden_layers", most=_MOST_LAYERS))]
 
 
 _LAYER_MODULES = {

@@ -4,7 +4,7 @@ import numpy as np
 
 from turbo.convert.families.decoder import Family, Origin, describe_decoder
 from turbo.convert.fields import Fields
-from turbo.convert.spec import ModelSpec
+from turbo.convert.spec import Attention, ModelSpec
 
 _LAYER_MODULES = {
     "mixer_norm": "attention_norm",
@@ -27,6 +27,7 @@ def _origins(spec: ModelSpec) -> dict[str, Origin]:
             origins[f"layers.{index}.{name}"] = Origin(f"model.layers.{index}.{module}")
         # For each KV head, wqkv has its query heads, then its key, then its value.
         mixer, fused = layer.mixer, f"model.layers.{index}.attention.wqkv"
+        assert isinstance(mixer, Attention)
         rows = np.arange((mixer.heads + 2 * mixer.kv_heads) * mixer.head_dim).reshape(
             mixer.kv_heads, -1, mixer.head_dim
         )
