@@ -26,7 +26,9 @@ class Writer(Protocol):
     A reply's `index` is its call's place in the request. A reply that failed never comes here: it becomes an ApiError.
     """
 
-    keep_alive: bytes  # what a stream sends while it has nothing to say; may be empty
+    @property
+    def keep_alive(self) -> bytes:
+        """What a stream sends while it has nothing to say. May be empty."""
 
     def whole(self, replies: list[Response]) -> Any:
         """The body, as JSON values."""

@@ -107,6 +107,14 @@ def _chosen_name(choice: Any) -> str:
     )
 
 
+def check_name(name: Any, where: str, taken: Collection[str]) -> str:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise RequestError(f'{where} must be one line of 1 to 256 characters, with none of < > " \\, not {shown(name)}')
+    if name in taken:
+        raise RequestError(f"{where} repeats {name!r}")
+    return name
+
+
 def _functions(tools: Any) -> dict[str, Function]:
     if not isinstance(tools, list | tuple | None):
         raise RequestError(f"tools must be a list of dicts, not {shown(tools)}")
@@ -119,13 +127,7 @@ def _functions(tools: Any) -> dict[str, Function]:
         function, where = tool.get("function"), f"tools[{i}].function"
         if not isinstance(function, Mapping):
             raise RequestError(f"{where} must be a dict with a name and parameters, not {shown(function)}")
-        name = function.get("name")
-        if not isinstance(name, str) or not _NAME.fullmatch(name):
-            raise RequestError(
-                f'{where}.name must be one line of 1 to 256 characters, with none of < > " \\, not {shown(name)}'
-            )
-        if name in functions:
-            raise RequestError(f"{where}.name repeats {name!r}")
+        name = check_name(function.get("name"), f"{where}.name", functions)
         for key, kind, words in (
             ("description", str, "a string"),
             ("parameters", Mapping, "a JSON schema, as a dict"),
