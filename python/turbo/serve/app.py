@@ -12,7 +12,7 @@ from starlette.responses import Response
 from turbo._fields import byte_count
 from turbo.serve.door import Door
 from turbo.serve.errors import api_error
-from turbo.serve.routes import chat, completions, lmdeploy, messages, responses, status
+from turbo.serve.routes import chat, completions, lmdeploy, messages, page, responses, status
 from turbo.serve.service import Service
 
 
@@ -30,7 +30,7 @@ def make_app(service: Service, access: Access) -> FastAPI:
     docs: dict[str, Any] = {"openapi_url": None} if service.config.disable_fastapi_docs else {}
     app = FastAPI(title="turbo", **docs)
     app.state.service = service
-    for module in (chat, completions, lmdeploy, messages, responses, status):
+    for module in (chat, completions, lmdeploy, messages, page, responses, status):
         app.include_router(module.router)
 
     async def refuse(request: Request, problem: Exception) -> Response:
