@@ -20,6 +20,8 @@ import threading
 import time
 from contextlib import aclosing, suppress
 
+from workload import sharegpt_like
+
 import turbo
 from turbo.cli.flags import add_engine_arguments, engine_config
 
@@ -39,19 +41,8 @@ class Request:
 
 
 def make_requests(count: int, longest: int, cache_tokens: int, vocabulary: int, rng: random.Random) -> list[Request]:
-    def length(median: int) -> int:
-        """For `longest` = 1,024, prompts average about 210 tokens and replies 220, with long tails."""
-        return min(max(round(rng.lognormvariate(math.log(median * longest / 1024), 1.1)), 4), longest)
-
-    openings = [rng.choices(range(vocabulary), k=longest // 4) for _ in range(4)]  # as system prompts are shared
     requests = []
-    for index in range(count):
-        prompt, reply = rng.choices(range(vocabulary), k=length(125)), length(135)
-        if rng.random() < 0.25:
-            prompt = (rng.choice(openings) + prompt)[:longest]
-        # Admission leaves room for a steady load to grow, so it takes a run of long replies to overfill the cache.
-        if index % 250 < min(2 * cache_tokens // longest, 50):
-            prompt, reply = prompt[: longest // 16 + 1], longest
+    for index, (prompt, reply) in enumerate(sharegpt_like(count, longest, vocabulary, rng, cache_tokens)):
         patience = (rng.randint(1, reply - 1), rng.expovariate(0.5)) if index % 5 == 4 else None
         requests.append(Request(prompt, reply, patience))
     return requests
@@ -81,9 +72,16 @@ async def serve(engine: turbo.Engine, requests: list[Request], clients: int) -> 
     await asyncio.gather(*(client() for _ in range(clients)))
 
 
-def worst_gap(engine: turbo.Engine, request: Request, vocabulary: int) -> float:
-    logits = engine.logits(request.prompt + request.tokens[:-1])[len(request.prompt) - 1 :, :vocabulary]
-    return float((logits.max(axis=1) - logits[range(len(logits)), request.tokens]).max())
+def worst_gap(engine: turbo.Engine, prompt: list[int], tokens: list[int]) -> float:
+    """How far the worst of `tokens` is, in logprob, from the best choice when they are replayed alone."""
+    logits = engine.logits(prompt + tokens[:-1])[len(prompt) - 1 :, : engine._runtime.token_limit]
+    return float((logits.max(axis=1) - logits[range(len(logits)), tokens]).max())
+
+
+def report(checks: dict[str, bool]) -> bool:
+    for text, passed in checks.items():
+        print("ok    " if passed else "FAILED", text.strip(), flush=True)
+    return all(checks.values())
 
 
 def stress(engine: turbo.Engine, args: argparse.Namespace) -> bool:
@@ -99,7 +97,8 @@ def stress(engine: turbo.Engine, args: argparse.Namespace) -> bool:
     complete = [request for request in requests if request.outcome == "complete"]
     failures = [request.outcome for request in requests if request.outcome not in ("complete", "cancelled")]
     cancelled = len(requests) - len(complete) - len(failures)
-    gaps = [worst_gap(engine, request, vocabulary) for request in rng.sample(complete, min(args.sample, len(complete)))]
+    sample = rng.sample(complete, min(args.sample, len(complete)))
+    gaps = [worst_gap(engine, request.prompt, request.tokens) for request in sample]
     gap = max(gaps, default=math.inf)
     tokens = sum(len(request.tokens) for request in requests)
     cached = sum(request.cached_tokens for request in requests)
@@ -111,9 +110,7 @@ def stress(engine: turbo.Engine, args: argparse.Namespace) -> bool:
         f"replayed alone, {len(gaps)} answers are within {gap:.4f} of the best logprob": gap <= SAME,
         f"{stats.pages_in_use} of {stats.pages_total} pages are still held": stats.pages_in_use == 0,
     }
-    for text, passed in checks.items():
-        print("ok    " if passed else "FAILED", text.strip())
-    return all(checks.values())
+    return report(checks)
 
 
 def give_up(seconds: float) -> None:
