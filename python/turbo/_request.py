@@ -6,13 +6,16 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from turbo import _core
-from turbo._fields import shown
+from turbo._fields import INT_MAX, shown
 from turbo._guide import Guide
 from turbo._reply import Reply, Stops
 from turbo._runtime import Runtime
 from turbo.config import GenerationConfig
 from turbo.errors import PromptTooLongError, RequestError
 from turbo.text.detokenizer import Detokenizer
+from turbo.text.grammar import answer_grammar
+from turbo.text.lark import Grammar
+from turbo.text.masks import Ends, GrammarGuide
 from turbo.text.prompt import Prompt, PromptOptions, TokenIds, token_ids
 from turbo.text.reply_parser import ReplyParser, Shape
 from turbo.text.tokenizer import well_formed
@@ -44,7 +47,8 @@ def generation_job(
         raise _too_long(runtime, str(problem), problem.tokens) from None
     _check_prompt(runtime, ids, reply_tokens=1)
     room = limit - len(ids)
-    stops = _stops(runtime, config, shape, room)
+    grammar = answer_grammar(config.response_format, shape.tools)
+    stops = _stops(runtime, config, shape, room, guided=bool(grammar))
 
     request = _core.Request()
     request.prompt = ids
@@ -55,15 +59,18 @@ def generation_job(
     request.logprobs = config.logprobs
     _set_sampling(request, config, runtime.token_limit)
 
-    detokenizer = Detokenizer(runtime.tokenizer, skip_special=config.skip_special_tokens, starts_text=not continues)
+    starts_text = not continues and not grammar  # a first space that a grammar allows is part of the answer
+    detokenizer = Detokenizer(runtime.tokenizer, skip_special=config.skip_special_tokens, starts_text=starts_text)
     parser = ReplyParser(shape) if shape.needs_parser else None
-    for mark in shape.marks if parser else ():
-        if mark in runtime.tokenizer.special_ids:
-            detokenizer.reveal(runtime.tokenizer.special_ids[mark])
+    special = runtime.tokenizer.special_ids
+    marks = [special[mark] for mark in shape.marks if parser and mark in special]
+    for mark in marks:
+        detokenizer.reveal(mark)
     reply = Reply(
         detokenizer, stops, parser, with_logprobs=config.logprobs is not None, input_token_len=len(ids), index=index
     )
-    return Job(request, reply, len(ids))
+    guide = _guide(runtime, config, grammar, shape, marks, stops) if grammar else None
+    return Job(request, reply, len(ids), guide)
 
 
 def logits_request(runtime: Runtime, prompt: TokenIds) -> _core.Request:
@@ -102,7 +109,7 @@ def _check_ids(runtime: Runtime, name: str, ids: Collection[int]) -> None:
             )
 
 
-def _stops(runtime: Runtime, config: GenerationConfig, shape: Shape, room: int) -> Stops:
+def _stops(runtime: Runtime, config: GenerationConfig, shape: Shape, room: int, *, guided: bool) -> Stops:
     ids = set(config.stop_token_ids or ())
     _check_ids(runtime, "stop_token_ids", ids)
 
@@ -110,7 +117,7 @@ def _stops(runtime: Runtime, config: GenerationConfig, shape: Shape, room: int) 
     special = runtime.tokenizer.special_ids
     own = {special.get(word, well_formed(word)): word for word in config.stop_words or ()}
     keys = list(own)
-    if not config.ignore_eos:
+    if guided or not config.ignore_eos:  # nothing else ends an answer that is whole
         ids |= runtime.end_token_ids
         keys += [special.get(word, well_formed(word)) for word in runtime.prompts.stop_words]
         if shape.tools and shape.tools.style.bare and shape.tools.style.closer in special:
@@ -123,6 +130,18 @@ def _stops(runtime: Runtime, config: GenerationConfig, shape: Shape, room: int) 
         include=config.include_stop_str_in_output,
         min_new_tokens=min(config.min_new_tokens or 0, room),
     )
+
+
+def _guide(
+    runtime: Runtime, config: GenerationConfig, grammar: Grammar, shape: Shape, marks: list[int], stops: Stops
+) -> Guide:
+    if runtime.tokenizer.token_limit == INT_MAX:
+        raise RequestError("response_format needs a tokenizer, and the model has none")
+    # An ordinary token that the request stops at is like a stop word: it is text, and ends the reply wherever it comes.
+    ends = stops.ids & (runtime.end_token_ids | runtime.tokenizer.special)
+    if not ends:
+        raise RequestError("structured output needs an end token, and the model names none")
+    return GrammarGuide(runtime.lexicon(), grammar, shape.thinking, marks, Ends(ends, reluctant=config.ignore_eos))
 
 
 def _biases(runtime: Runtime, config: GenerationConfig) -> dict[int, float]:

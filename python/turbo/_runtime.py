@@ -11,6 +11,7 @@ from turbo._fields import byte_count
 from turbo._guide import Guide, Guides
 from turbo.config import ChatTemplateConfig, EngineConfig
 from turbo.errors import Error, ModelError, OutOfMemoryError
+from turbo.text.masks import Lexicon
 from turbo.text.prompt import PromptEncoder
 from turbo.text.tokenizer import Tokenizer
 
@@ -24,6 +25,8 @@ class Runtime:
 
     def __init__(self, name: str | os.PathLike[str], config: EngineConfig, template: ChatTemplateConfig) -> None:
         self._pid = os.getpid()
+        self._lexicon: Lexicon | None = None
+        self._lexicon_lock = threading.Lock()
         self._device: Device | None = open_device(config)
         try:
             self._load(name, config, template)
@@ -73,6 +76,12 @@ class Runtime:
             self.cache_limit = _cache_limit(self.plan, config)
             _log_plan(self.plan, config, self.backend_name)
             self._engine = _core.Engine(spec, self.plan, self._device.backend, weights.read)
+
+    def lexicon(self) -> Lexicon:
+        """The first guided request builds it."""
+        with self._lexicon_lock:
+            self._lexicon = self._lexicon or Lexicon(self.tokenizer, self.token_limit)
+            return self._lexicon
 
     def submit(self, request: _core.Request, outbox: _core.Outbox, guide: Guide | None = None) -> int:
         self.check_open()

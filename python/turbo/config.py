@@ -42,13 +42,13 @@ def _response_format(value: Any) -> dict[str, Any] | None:
     kind = value.get("type") if isinstance(value, Mapping) else None
     if kind == "structural_tag":
         raise ValueError("of another type (turbo does not support structural_tag)")
-    if kind not in ("text", "json_object", "json_schema", "regex_schema"):
-        raise ValueError("a dict whose type is 'text', 'json_object', 'json_schema' or 'regex_schema'")
+    if kind not in ("text", "json_object", "json_schema", "regex_schema", "regex"):
+        raise ValueError("a dict whose type is 'text', 'json_object', 'json_schema', 'regex_schema' or 'regex'")
     inner = value.get(kind)
     if kind == "json_schema" and not (isinstance(inner, Mapping) and isinstance(inner.get("schema"), Mapping)):
         raise ValueError("like {'type': 'json_schema', 'json_schema': {'name': '...', 'schema': {...}}}")
-    if kind == "regex_schema" and not isinstance(inner, str):
-        raise ValueError("like {'type': 'regex_schema', 'regex_schema': '[0-9]+'}")
+    if kind in ("regex_schema", "regex") and not isinstance(inner, str):
+        raise ValueError(f"like {{'type': {kind!r}, {kind!r}: '[0-9]+'}}")
     return None if kind == "text" else dict(value)
 
 

@@ -1,7 +1,11 @@
 """A trained model, fetched by its hub id."""
 
+import json
+
+import jsonschema
 import pytest
 from huggingface_hub import hf_hub_download
+from support.agents import json_format, record, tool
 from support.engines import answer, log_softmax
 
 from turbo import Engine
@@ -39,3 +43,14 @@ def test_its_logprobs_agree_with_transformers(engine):
         abs(logprob - full[i]) for row, full in zip(reply.logprobs, expected, strict=True) for i, logprob in row.items()
     ]
     assert max(errors) < 0.05  # keys and values are rounded to fp16, so the bound is that of an fp16 model
+
+
+def test_it_fills_in_a_schema_and_makes_the_call_that_is_demanded(engine):
+    schema = record(capital={"type": "string"}, in_europe={"type": "boolean"})
+    question = "Answer in JSON: what is the capital of France?"
+    reply = answer(engine, question, response_format=json_format(schema), max_new_tokens=64)
+    jsonschema.validate(json.loads(reply.text), schema)
+    assert json.loads(reply.text)["capital"] == "Paris"
+
+    reply = answer(engine, question, tools=[tool("tell", schema)], tool_choice="required", parallel_tool_calls=False)
+    jsonschema.validate(json.loads(reply.tool_calls[0]["function"]["arguments"]), schema)

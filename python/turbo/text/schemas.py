@@ -1,10 +1,18 @@
 """What a JSON schema says of a value's type. The schema may be anything that a client sent."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 Schema = Mapping[str, Any]
 
+# A key of an alternative that may allow more than the schema does. It is worded to fit in a message.
+INEXACT = "references that lead nowhere or in circles, or rules that overlap"
+
+_RULES = (
+    *("type", "enum", "const", "minLength", "maxLength", "pattern", "properties", "required", "additionalProperties"),
+    *("$ref", "anyOf", "oneOf", "allOf"),
+)
 _TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 _MOST_VISITS = 256  # references may loop
 
@@ -27,14 +35,14 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
         elif key := next((key for key in ("anyOf", "oneOf") if _is_list(node.get(key))), None):
             parts = node.pop(key)
         elif _is_list(node.get("allOf")):
-            parts = [{key: value for part in node.pop("allOf") for key, value in _as_schema(part).items()}]
+            parts = [functools.reduce(_merged, node.pop("allOf"), _as_schema(None))]
         elif _is_list(node.get("type")):
             parts = [{"type": kind} for kind in node.pop("type")]
         else:
             found += _typed(node)
             continue
-        waiting += [{**node, **_as_schema(part)} for part in reversed(parts[:_MOST_VISITS])]
-    return [{}]
+        waiting += [_merged(node, part) for part in reversed(parts[:_MOST_VISITS])]
+    return [{INEXACT: True}]
 
 
 def properties(root: Schema) -> dict[str, Any]:
@@ -44,6 +52,13 @@ def properties(root: Schema) -> dict[str, Any]:
         for choice in alternatives(root, root)
         for name, schema in _as_schema(choice.get("properties")).items()
     }
+
+
+def _merged(node: Schema, part: Any) -> Schema:
+    rules = _as_schema(part)
+    valid = part is True or isinstance(part, Mapping)
+    overlap = any(key in node and key in rules and node[key] != rules[key] for key in _RULES)
+    return {**node, **rules} if valid and not overlap else {**node, **rules, INEXACT: True}
 
 
 def _typed(node: dict[str, Any]) -> list[Schema]:
@@ -59,7 +74,7 @@ def _typed(node: dict[str, Any]) -> list[Schema]:
 
 def _target(reference: Any, root: Schema) -> Any:
     if not isinstance(reference, str) or not reference.startswith("#"):
-        return {}
+        return None
     node: Any = root
     for step in reference.split("/")[1:]:
         node = _as_schema(node).get(step.replace("~1", "/").replace("~0", "~"))

@@ -34,16 +34,11 @@ LLAMA3 = Style("llama3", "<|python_tag|>", "<|eom_id|>", "parameters", bare=True
 STYLES = {style.name: style for style in (QWEN, QWEN_XML, INTERNLM, LLAMA3)}
 
 
-class Function(NamedTuple):
-    parameters: Schema
-    strict: bool
-
-
 class ToolUse(NamedTuple):
     """The calls that a reply may make."""
 
     style: Style
-    functions: dict[str, Function]
+    functions: dict[str, Schema]  # the parameters of each
     required: bool
     single: bool  # the reply ends with its first call
 
@@ -115,10 +110,10 @@ def check_name(name: Any, where: str, taken: Collection[str]) -> str:
     return name
 
 
-def _functions(tools: Any) -> dict[str, Function]:
+def _functions(tools: Any) -> dict[str, Schema]:
     if not isinstance(tools, list | tuple | None):
         raise RequestError(f"tools must be a list of dicts, not {shown(tools)}")
-    functions: dict[str, Function] = {}
+    functions: dict[str, Schema] = {}
     for i, tool in enumerate(tools or ()):
         if not isinstance(tool, Mapping):
             raise RequestError(f"tools[{i}] must be a dict, not {shown(tool)}")
@@ -135,5 +130,5 @@ def _functions(tools: Any) -> dict[str, Function]:
         ):
             if function.get(key) is not None and not isinstance(function[key], kind):
                 raise RequestError(f"{where}.{key} must be {words}, not {shown(function[key])}")
-        functions[name] = Function(function.get("parameters") or {}, bool(function.get("strict")))
+        functions[name] = function.get("parameters") or {}
     return functions

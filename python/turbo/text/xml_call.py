@@ -14,23 +14,24 @@ from typing import NoReturn
 from turbo.text import schemas
 from turbo.text.calls import Calls
 from turbo.text.cursor import Cursor, Reading, Sink
-from turbo.text.tools import QWEN_XML, Function
+from turbo.text.schemas import Schema
+from turbo.text.tools import QWEN_XML
 
 FUNCTION, END_FUNCTION = "<function=", "</function>"
 PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
 
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen3.5's template writes these
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen3.5's template writes these
 _VALUE_ENDS = ("\n" + END_PARAMETER, END_PARAMETER)
-_CALL_END = f"\n{END_FUNCTION}\n{QWEN_XML.closer}"
+CALL_END = f"\n{END_FUNCTION}\n{QWEN_XML.closer}"
 
 
-def read_xml_call(cursor: Cursor, calls: Calls, functions: Mapping[str, Function], *, announced: bool) -> Reading[str]:
+def read_xml_call(cursor: Cursor, calls: Calls, functions: Mapping[str, Schema], *, announced: bool) -> Reading[str]:
     """Begins no call if the text is not one. Returns text inside the call that is no part of it."""
     yield from cursor.take(FUNCTION)
     name = (yield from cursor.before("<>\n")).strip()
     if not (name in functions or (name and announced)) or not (yield from cursor.take(">")):
         return ""
-    root = functions[name].parameters if name in functions else {}
+    root = functions.get(name, {})
     properties = schemas.properties(root)
 
     calls.begin(name)
@@ -72,14 +73,17 @@ def _value(cursor: Cursor, sink: Sink, types: Set[str | None]) -> Reading[None]:
             sink('"')
         return
     parts: list[str] = []
-    ended = yield from _pour_value(cursor, parts.append)
+    ended = yield from _pour_value(cursor, parts.append, '"')
     sink(_as_json("".join(parts), types) if ended else "".join(parts))
 
 
-def _pour_value(cursor: Cursor, sink: Sink) -> Reading[bool]:
-    """Returns whether it ended. A closing tag that no other tag of a call follows is part of the value."""
-    while mark := (yield from cursor.pour(sink, *_VALUE_ENDS, _CALL_END)):
-        if mark == _CALL_END:
+def _pour_value(cursor: Cursor, sink: Sink, *quotes: str) -> Reading[bool]:
+    """Returns whether it ended. A closing tag is part of the value inside `quotes`, or if no tag of a call follows."""
+    while mark := (yield from cursor.pour(sink, *_VALUE_ENDS, CALL_END, *quotes)):
+        if mark in quotes:
+            yield from _pour_quoted(cursor, sink)
+            continue
+        if mark == CALL_END:
             return True
         yield from cursor.take(mark)
         space = yield from cursor.space()
@@ -89,9 +93,18 @@ def _pour_value(cursor: Cursor, sink: Sink) -> Reading[bool]:
     return False
 
 
+def _pour_quoted(cursor: Cursor, sink: Sink) -> Reading[None]:
+    """A JSON string holds no new line, so one that is left open ends with its line."""
+    sink((yield from cursor.character()))
+    while (mark := (yield from cursor.pour(sink, '"', '\\"', "\\\\", "\n"))) not in ("", "\n"):
+        sink((yield from cursor.take(mark)))
+        if mark == '"':
+            return
+
+
 def _as_json(text: str, types: Set[str | None]) -> str:
     literal = text.strip(" \t\r\n")
-    literal = _PYTHON_WORDS.get(literal, literal)
+    literal = PYTHON_WORDS.get(literal, literal)
     try:
         kind = schemas.type_of(json.loads(literal, parse_constant=_refuse))
     except (ValueError, RecursionError):
