@@ -1,8 +1,10 @@
 """Anthropic's Messages API through the official client, whose types are the oracle for every shape."""
 
 import itertools
+import json
 
 import anthropic
+import jsonschema
 import pytest
 from anthropic.types import Message, ModelInfo, RawMessageStreamEvent
 from pydantic import TypeAdapter
@@ -170,6 +172,27 @@ def test_a_reply_that_fills_the_session_says_so(server, cpu_engine):
 def test_arguments_that_are_not_json_are_handed_over(coder, arguments):
     with saying(coder.service.engine, f'<tool_call>{{"name": "now", "arguments": {arguments}}}</tool_call>'):
         assert coder.ask(PATH, **ASK, tools=TOOLS)["content"][0]["input"] == {"raw_arguments": arguments}
+
+
+@pytest.mark.parametrize(
+    "choice", [{"type": "any", "disable_parallel_tool_use": True}, {"type": "tool", "name": "weather"}]
+)
+def test_a_random_model_makes_the_call_that_is_demanded(coder, choice):
+    fields = {"tools": TOOLS[:1], "thinking": {"type": "disabled"}, "extra_body": {"temperature": 0}}
+    for message in both_ways(coder, tool_choice=choice, **fields):
+        (block,) = message.content
+        assert (block.name, message.stop_reason) == ("weather", "tool_use")
+        jsonschema.validate(block.input, CITY)
+
+
+def test_a_random_model_follows_an_output_format(server):
+    output_format, greedy = {"type": "json_schema", "schema": CITY}, {"temperature": 0}
+    messages = [
+        *both_ways(server, output_config={"format": output_format}, extra_body=greedy),
+        *both_ways(server, extra_body={"output_format": output_format, **greedy}),
+    ]
+    for message in messages:
+        jsonschema.validate(json.loads(message.content[0].text), CITY)
 
 
 def test_every_kind_of_block_reaches_the_prompt(coder):

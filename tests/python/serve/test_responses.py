@@ -1,7 +1,9 @@
 """OpenAI's Responses API through the official client, whose types are the oracle for every shape."""
 
 import itertools
+import json
 
+import jsonschema
 import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
@@ -183,6 +185,37 @@ def test_each_way_to_end(coder, said, fields, expected, status):
         for response in both_ways(coder, tools=[WEATHER, PATCH], **fields):
             (item,) = response.output
             assert (content(item), item.status, response.status) == (expected, status, status)
+
+
+@pytest.mark.parametrize(
+    ("tools", "choice"),
+    [
+        ([WEATHER], "required"),
+        (TOOLS, {"type": "function", "name": "weather"}),
+        (TOOLS, {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "weather"}]}),
+    ],
+)
+def test_a_random_model_makes_the_call_that_is_demanded(coder, tools, choice):
+    fields = {"parallel_tool_calls": False, "reasoning": {"effort": "none"}, "temperature": 0}
+    for response in both_ways(coder, tools=tools, tool_choice=choice, **fields):
+        (item,) = response.output
+        assert item.name == "weather"
+        jsonschema.validate(json.loads(item.arguments), CITY)
+
+
+def test_a_custom_tool_can_be_demanded(coder):
+    fields = {"reasoning": {"effort": "none"}, "temperature": 0, "max_output_tokens": 80}
+    for response in both_ways(coder, tools=TOOLS, tool_choice={"type": "custom", "name": "patch"}, **fields):
+        assert [(item.type, item.name) for item in response.output] == [("custom_tool_call", "patch")]
+
+
+def test_a_random_model_follows_a_text_format(server):
+    text = {"format": {"type": "json_schema", "name": "place", "schema": CITY, "strict": True}}
+    for response in both_ways(server, text=text, temperature=0):
+        jsonschema.validate(json.loads(response.output_text), CITY)
+        assert (response.text.format.name, response.text.format.schema_) == ("place", CITY)
+    for response in both_ways(server, text={"format": {"type": "json_object"}}, temperature=0, max_output_tokens=8):
+        assert response.output_text.lstrip().startswith("{")
 
 
 def test_every_kind_of_item_reaches_the_prompt(coder):

@@ -17,7 +17,7 @@ from turbo.serve.service import Service, TheService
 
 router = APIRouter()
 
-_SIGNATURE = "turbo"  # clients keep only the thinking that has one; it is never checked
+_SIGNATURE = "turbo"  # a thinking block must have one; it is never checked
 _STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens", "abort": "pause_turn"}
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
