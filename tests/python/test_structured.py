@@ -12,7 +12,8 @@ import jsonschema
 import pytest
 from support.agents import MARKS, STYLES, json_format, record, regex_format, template, tool, write_agent
 from support.checkpoints import ABSENT, END_OF_TEXT, END_OF_TURN, VOCABULARY, edit_json, write_checkpoint
-from support.engines import answer, is_idle
+from support.engines import answer, is_idle, wait_until
+from support.servers import serving
 from support.vocabularies import write_byte_fallback, write_byte_level, write_sentencepiece
 
 from turbo import Engine, Error, GenerationConfig, RequestError
@@ -281,6 +282,18 @@ def test_a_call_is_allowed_as_the_models_own_template_writes_it(agent, shared):
         assert allows(agent(style), ids(agent(style), text), tools=TOOLS, tool_choice="required"), text
 
 
+def test_a_demanded_call_makes_up_no_parameter_unless_its_schema_invites_one(agent):
+    listed = {"type": "object", "properties": {"a": DIGIT}}
+    call = ids(agent(), '<tool_call>\n{"name": "f", "arguments": {"a": 1, "b": 2}}\n</tool_call>')
+    for schema, allowed in [
+        (listed, False),
+        (listed | {"additionalProperties": True}, True),
+        (listed | {"required": ["b"]}, True),
+        ({"type": "object"}, True),
+    ]:
+        assert allows(agent(), call, tools=[tool("f", schema)], tool_choice="required") == allowed
+
+
 def references(count):
     links = {str(i): record(next={"$ref": f"#/$defs/{i + 1}"}) for i in range(count)}
     return {"$ref": "#/$defs/0", "$defs": links | {str(count): DIGIT}}
@@ -342,22 +355,26 @@ def test_a_tool_that_cannot_be_enforced_is_named_if_a_call_is_demanded(agent, st
     assert answer(agent(style), "Hi", tools=tools, max_new_tokens=1).finish_reason
 
 
-def test_other_requests_run_while_a_grammar_is_checked(agent, monkeypatch):
-    engine, checking, answered = agent(), threading.Event(), threading.Event()
+def test_a_grammar_that_proves_too_complex_midway_fails_its_request_alone(agent):
+    formats = [regex_format("x{100}" + "a?" * 4990), regex_format("x{120}")]
+    bad, good = agent().infer(["Hi"] * 2, [GenerationConfig(response_format=each) for each in formats])
+    assert bad.finish_reason == "error" and "grammar failed" in bad.error_message
+    assert good.text == "x" * 120
 
-    def slow(grammar, check=trial.problem_with):
-        if "slow" in grammar:
-            checking.set()
-            assert answered.wait(120)
-        return check(grammar)
 
-    monkeypatch.setattr(trial, "problem_with", slow)
-    with ThreadPoolExecutor() as threads:
-        waiting = threads.submit(answer, engine, "Hi", response_format=regex_format("slow"))
-        assert checking.wait(120)
-        assert answer(engine, "Hi", response_format=regex_format("quick")).text == "quick"
-        answered.set()
-        assert waiting.result().text == "slow"
+def test_a_server_answers_plain_requests_while_grammars_are_checked(agent, monkeypatch):
+    checked, check = threading.Event(), trial.problem_with
+    monkeypatch.setattr(trial, "problem_with", lambda grammar: checked.wait(120) and check(grammar))
+    ask = {"prompt": "Hi", "max_tokens": 8, "temperature": 0}
+    with serving(agent()) as server, ThreadPoolExecutor(12) as threads:
+        slow = [
+            threads.submit(server.ask, "/v1/completions", response_format=regex_format("slow"), **ask)
+            for _ in range(12)
+        ]
+        wait_until(lambda: len(server.service._generations) == 12)
+        assert server.ask("/v1/completions", **ask)["choices"] and not any(request.done() for request in slow)
+        checked.set()
+        assert {request.result()["choices"][0]["text"] for request in slow} == {"slow"}
 
 
 def test_a_check_that_cannot_run_is_not_blamed_on_the_grammar(agent, monkeypatch, tmp_path):

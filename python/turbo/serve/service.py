@@ -56,6 +56,7 @@ class Service:
         # Large prompts have threads of their own, so that small ones never wait behind them.
         self._small_work = ThreadPoolExecutor(8, "turbo prompts")
         self._large_work = ThreadPoolExecutor(2, "turbo large prompts")
+        self._grammar_work = ThreadPoolExecutor(4, "turbo grammars")  # a short one too may take seconds
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.name):
@@ -70,7 +71,10 @@ class Service:
         size = request.state.body_bytes * len(calls) // len({id(call.prompt) for call in calls})
 
         async def prepare() -> list[Job]:
-            return [await self._offload(size, self._job, call, index) for index, call in enumerate(calls)]
+            return [
+                await self._offload(size, self._job, call, index, guided=_is_guided(call))
+                for index, call in enumerate(calls)
+            ]
 
         admit = functools.partial(self._admit, len(calls), size - request.state.body_bytes, session_id)
         return Exchange(Work(admit, prepare, self.offload_slow), writer, stream)
@@ -106,7 +110,7 @@ class Service:
         return self.engine._runtime.stats().fault
 
     def close(self) -> None:
-        for threads in (self._small_work, self._large_work):
+        for threads in (self._small_work, self._large_work, self._grammar_work):
             threads.shutdown(wait=False, cancel_futures=True)
 
     @contextlib.contextmanager
@@ -123,8 +127,8 @@ class Service:
             finally:
                 del self._generations[generation]
 
-    async def _offload(self, size: int, function: Callable[..., _T], *arguments: Any) -> _T:
-        threads = self._small_work if size < _LARGE_BYTES else self._large_work
+    async def _offload(self, size: int, function: Callable[..., _T], *arguments: Any, guided: bool = False) -> _T:
+        threads = self._large_work if size >= _LARGE_BYTES else self._grammar_work if guided else self._small_work
         return await asyncio.get_running_loop().run_in_executor(threads, function, *arguments)
 
     def _job(self, call: Call, index: int) -> Job:
@@ -141,6 +145,11 @@ class Service:
             defaults.pop("enable_thinking", None)
             defaults.pop("reasoning_effort", None)
         return call.options._replace(chat_template_kwargs={**defaults, **(call.options.chat_template_kwargs or {})})
+
+
+def _is_guided(call: Call) -> bool:
+    formatted = call.fields.get("response_format") not in (None, {"type": "text"})
+    return formatted or call.options.tool_choice not in (None, "auto", "none")
 
 
 async def _service(request: Request) -> Service:

@@ -9,7 +9,7 @@ from turbo.text.schemas import Schema
 from turbo.text.tools import INTERNLM, Style, ToolUse
 from turbo.text.xml_grammar import xml_call
 
-_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+_PLAIN = {"type", "properties", "required", "title", "description", "$schema", "$defs", "definitions"}
 
 
 def answer_grammar(response_format: Mapping[str, Any] | None, tools: ToolUse | None) -> Grammar | None:
@@ -53,9 +53,17 @@ def _call(lark: Lark, style: Style, name: str, parameters: Schema) -> str:
         lark.refuse("its type must be 'object'")
     if style.arguments_key is None:
         return xml_call(lark, name, parameters)
-    if not parameters:
-        parameters = _NO_ARGUMENTS
-    elif types != {"object"}:
+    if _lists_all(parameters):  # or else small models make up parameters without end
+        parameters = {**parameters, "additionalProperties": False}
+    if types != {"object"}:
         parameters = {**parameters, "type": "object"}
     head = f'{{"name": "{name}", "{style.arguments_key}": '
     return f'{literal(head)} {lark.json(parameters)} "}}"'
+
+
+def _lists_all(parameters: Schema) -> bool:
+    """Whether nothing in the schema calls for a parameter that it does not list."""
+    listed, required = parameters.get("properties"), parameters.get("required", ())
+    if not (isinstance(listed, Mapping) and isinstance(required, list | tuple)):
+        return not parameters
+    return parameters.keys() <= _PLAIN and all(isinstance(key, str) and key in listed for key in required)
