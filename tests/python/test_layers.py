@@ -14,6 +14,7 @@ PYTHON_LAYERS = [
     *("errors", "_core", "files", "convert", "_fields", "config", "text"),
     *(
         "_device",
+        "_guide",
         "_runtime",
         "_reply",
         "_request",
