@@ -11,7 +11,7 @@ import jinja2
 from turbo.config import ChatTemplateConfig
 from turbo.errors import RequestError
 from turbo.text.jinja import compile_template
-from turbo.text.messages import Message, as_user_text
+from turbo.text.messages import Message, as_user_text, one_call_a_turn
 from turbo.text.reasoning import with_effort
 
 logger = logging.getLogger(__name__)
@@ -52,6 +52,8 @@ class _Jinja:
         if tools and "tools" not in self._source and not self._warned:
             self._warned = True
             logger.warning("the model's chat template has no place for tools, so the model will not see them")
+        if any(len(message.get("tool_calls", ())) > 1 for message in messages) and not self._takes_two_calls:
+            messages = one_call_a_turn(messages)
         lost = {i for i, message in enumerate(messages) if self._loses(message["role"], first=i == 0)}
         messages = as_user_text(messages, lost)
         variables = with_effort(variables, self._takes_effort)
@@ -98,18 +100,23 @@ class _Jinja:
     def _keeps_tool(self) -> bool:
         return "<2>" in self._try("user", "assistant", "tool")
 
+    @functools.cached_property
+    def _takes_two_calls(self) -> bool:
+        return bool(self._try("user", "assistant", "tool", calls=2))
+
     def _takes_effort(self, word: str) -> bool:
         return "reasoning_effort" in self._source and bool(
             self._try("user", reasoning_effort=word, enable_thinking=True)
         )
 
-    def _try(self, *roles: str, **variables: Any) -> str:
+    def _try(self, *roles: str, calls: int = 1, **variables: Any) -> str:
         """Renders a message for each role, whose text is its place in angle brackets. A refusal gives no text."""
         messages: list[Message] = [{"role": role, "content": f"<{i}>"} for i, role in enumerate(roles)]
         if roles[-1] == "tool":
             call_id = "call00000"  # Mistral's templates insist on nine letters and digits
             call = {"id": call_id, "type": "function", "function": {"name": "f", "arguments": {}}}
-            messages[-2]["tool_calls"], messages[-1]["tool_call_id"], messages[-1]["name"] = [call], call_id, "f"
+            messages[-2]["tool_calls"] = [call] * calls
+            messages[-1] |= {"tool_call_id": call_id, "name": "f"}
         try:
             return self._run(messages, add_generation_prompt=True, **variables)
         except RequestError:

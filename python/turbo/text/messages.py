@@ -1,5 +1,6 @@
 """OpenAI-style messages, checked and brought to the one form that every chat template takes."""
 
+import collections
 import contextlib
 import itertools
 import json
@@ -32,6 +33,28 @@ def as_user_text(messages: Sequence[Message], places: Collection[int]) -> list[M
         else:
             turns.append([message])
     return [_merged(turn) for turn in turns]
+
+
+def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
+    """Gives each tool call a turn of its own, followed by its result: the one with its id, or else the next."""
+    result: list[Message] = []
+    rest = collections.deque(messages)
+    while rest:
+        message = rest.popleft()
+        calls = message.get("tool_calls", ())
+        if len(calls) < 2:
+            result.append(message)
+            continue
+        answers = []
+        while rest and rest[0]["role"] == "tool":
+            answers.append(rest.popleft())
+        places = {str(call["id"]): place for place, call in enumerate(calls) if "id" in call}
+        turns = [[{"role": message["role"], "content": "", "tool_calls": [call]}] for call in calls]
+        turns[0] = [{**message, "tool_calls": calls[:1]}]
+        for order, answer in enumerate(answers):
+            turns[places.get(str(answer.get("tool_call_id")), min(order, len(calls) - 1))].append(answer)
+        result += itertools.chain.from_iterable(turns)
+    return result
 
 
 def _merged(messages: Sequence[Message]) -> Message:

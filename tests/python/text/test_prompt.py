@@ -205,3 +205,29 @@ def test_a_malformed_prompt_is_refused_by_name(tmp_path, prompt, options, cause)
 @pytest.mark.parametrize("ids", [(1, 2), range(1, 3), np.array([1, 2], np.uint16), [np.int64(1), np.int32(2)]])
 def test_any_sequence_of_integers_is_token_ids(ids):
     assert [(type(token), token) for token in token_ids(ids)] == [(int, 1), (int, 2)]
+
+
+def two_calls(*answered):
+    calls = [{"id": name, "function": {"name": name, "arguments": {}}} for name in ("first", "second")]
+    results = [{"role": "tool", "tool_call_id": name, "content": f"from {name}"} for name in answered]
+    return [*turns("user", "Go"), {"role": "assistant", "tool_calls": calls}, *results]
+
+
+@pytest.mark.parametrize(
+    ("answered", "expected"),
+    [
+        (("second", "first"), "Go;first();from first;second();from second;"),
+        (("a", "b", "c"), "Go;first();from a;second();from b;from c;"),
+    ],
+)
+def test_a_template_that_takes_one_call_a_turn_gets_several_turns(tmp_path, answered, expected):
+    template = (
+        "{% for m in messages %}{{ raise_exception('one call') if m.tool_calls | length > 1 }}"
+        "{{ m.tool_calls[0].function.name + '()' if m.tool_calls else m.content }};{% endfor %}"
+    )
+    assert renderer(tmp_path, template)(two_calls(*answered)) == expected
+
+
+def test_real_templates_show_every_call_and_result(tmp_path, real_template):
+    text = renderer(tmp_path, real_template)(two_calls("first", "second"))
+    assert [text.count(word) for word in ("first", "second", "from ")] == [2, 2, 2]
