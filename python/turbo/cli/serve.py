@@ -33,7 +33,9 @@ _API_SERVER = "--like-lmdeploy"
 
 def with_mode(arguments: list[str]) -> list[str]:
     """Makes a flag of `api_server`. argparse cannot mix flags with an optional word that comes before MODEL."""
-    return ["serve", _API_SERVER, *arguments[2:]] if arguments[:2] == ["serve", "api_server"] else arguments
+    if arguments[:2] != ["serve", "api_server"]:
+        return arguments
+    return ["serve", _API_SERVER, *lmdeploy_flags.respelt(arguments[2:])]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,7 +14,7 @@ from support.checkpoints import edit_json, write_checkpoint
 from support.engines import wait_until
 from support.servers import command, endless, read_raw, send_raw
 
-from turbo.cli import main
+from turbo.cli import _parser, main, serve
 from turbo.serve.connection import reserve_port
 
 SMALL = ("--device", "cpu", "--threads", "1", "--cache-tokens", "131072")
@@ -161,6 +161,7 @@ def refusal(capsys, monkeypatch):
         (["--tool-call-parser", "glm47"], "glm47"),
         (["--api-keys", ""], "empty key"),
         (["--api-keys"], "empty key"),
+        (["--hf-overrides.a"], "--hf-overrides.a needs a value"),
         (["--ssl"], "SSL_CERTFILE"),
         (["--chat-template", "missing.json"], "missing.json is missing"),
         (["--generation-config", "missing"], "missing is missing"),
@@ -170,6 +171,34 @@ def refusal(capsys, monkeypatch):
 )
 def test_a_bad_flag_is_refused_before_the_model_loads(refusal, flags, named):
     assert named in refusal(*flags)
+
+
+def parsed(*flags):
+    return vars(_parser().parse_args(serve.with_mode(["serve", "api_server", "MODEL", *flags])))
+
+
+@pytest.mark.parametrize(
+    ("short", "long"),
+    [
+        ("--chat a.json", "--chat-template a.json"),
+        ("--quant=8", "--quant-policy 8"),
+        ("--max-b 2 --max-con 3 --dev cpu", "--max-batch-size 2 --max-concurrent-requests 3 --device cpu"),
+        ("--cache-m 0.5 --num 1 --num-g 2", "--cache-max-entry-count 0.5 --num-tokens-per-iter 1 --num-gpu-blocks 2"),
+        ("--model-name a.b --revision=v1.0", "--revision v1.0 --model-name=a.b"),
+        (
+            "--hf_overrides.rope_scaling.rope_type yarn --hf-overrides.rope_scaling.factor=4.0",
+            '--hf-overrides {"rope_scaling":{"rope_type":"yarn","factor":4.0}}',
+        ),
+    ],
+)
+def test_flags_may_be_spelt_as_lmdeploy_allows(short, long):
+    assert parsed(*short.split()) == parsed(*long.split())
+
+
+def test_turbos_own_flags_keep_their_meaning_beside_lmdeploys():
+    own = _parser()._subparsers._group_actions[0].choices["serve"]._option_string_actions
+    assert [flag for flag in own if serve.with_mode(["serve", "api_server", flag])[-1] != flag] == []
+    assert parsed("--quantize", "int8")["quantize"] == "int8"
 
 
 def test_a_port_is_taken_by_a_server_that_listens_or_is_still_loading(refusal):
