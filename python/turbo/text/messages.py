@@ -13,7 +13,8 @@ from turbo.errors import RequestError
 Message = dict[str, Any]  # "role" and "content" are strings
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_TOOL_ROLES = ("function", "ipython", "environment")  # OpenAI's old name, Llama 3's and InternLM's
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by a part's type
 
 
 def normalize(messages: Sequence[Any]) -> list[Message]:
@@ -64,14 +65,15 @@ def _merged(messages: Sequence[Message]) -> Message:
 def _message(given: Any, where: str) -> Message:
     if not isinstance(given, Mapping):
         raise RequestError(f"{where} must be a dict with a role and content, not {shown(given)}")
-    role = given.get("role")
+    role = "tool" if given.get("role") in _TOOL_ROLES else given.get("role")
     if not isinstance(role, str) or role not in _ROLES:
         raise RequestError(f"{where}.role must be one of {', '.join(_ROLES)}, not {shown(role)}")
 
     # Templates ask whether a key is there, and clients send null for what is not.
     message = {key: value for key, value in given.items() if value is not None and key != "tool_calls"}
     message["role"] = _ROLES[role]
-    message["content"] = _content(message.get("content", "" if role == "assistant" else None), f"{where}.content")
+    empty = "" if role in ("assistant", "tool") else None
+    message["content"] = _content(message.get("content", empty), f"{where}.content")
     if not isinstance(reasoning := message.get("reasoning_content", ""), str):
         raise RequestError(f"{where}.reasoning_content must be a string, not {shown(reasoning)}")
     if calls := given.get("tool_calls"):
@@ -93,10 +95,10 @@ def _part(part: Any, where: str) -> str:
     if isinstance(part, str):
         return part
     if isinstance(part, Mapping):
-        kind, text = part.get("type", "text"), part.get("text")
-        if kind not in _TEXT_PARTS:
+        kind = part.get("type", "text")
+        if not isinstance(kind, str) or kind not in _TEXT_KEYS:
             raise RequestError(f"{where} has the type {shown(kind)}, and turbo supports only text so far")
-        if isinstance(text, str):
+        if isinstance(text := part.get(_TEXT_KEYS[kind]), str):
             return text
     raise RequestError(f"{where} must be like {{'type': 'text', 'text': '...'}}, not {shown(part)}")
 

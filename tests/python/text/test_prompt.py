@@ -7,6 +7,7 @@ import pytest
 from support.vocabularies import write_byte_level
 
 from turbo import ChatTemplateConfig, ModelError, RequestError
+from turbo.text.messages import normalize
 from turbo.text.prompt import PromptEncoder, PromptOptions, token_ids
 from turbo.text.tokenizer import Tokenizer
 
@@ -231,3 +232,10 @@ def test_a_template_that_takes_one_call_a_turn_gets_several_turns(tmp_path, answ
 def test_real_templates_show_every_call_and_result(tmp_path, real_template):
     text = renderer(tmp_path, real_template)(two_calls("first", "second"))
     assert [text.count(word) for word in ("first", "second", "from ")] == [2, 2, 2]
+
+
+@pytest.mark.parametrize("role", ["tool", "function", "ipython", "environment"])
+def test_a_tools_result_may_have_another_role_or_no_content_and_a_refusal_is_text(role):
+    refusal = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No"}]}
+    given = [refusal, {"role": role, "content": "Sunny"}, {"role": role, "content": None}]
+    assert normalize(given) == turns("assistant", "No", "tool", "Sunny", "tool", "")
