@@ -179,7 +179,7 @@ def biases(value: Any) -> dict[int, float]:
     """JSON has only strings for keys, so "17" is token 17."""
 
     def valid(token: Any, bias: Any) -> bool:
-        is_token = token.isdecimal() if isinstance(token, str) else is_integer(token) and token >= 0
+        is_token = token.isdecimal() and len(token) < 20 if isinstance(token, str) else is_integer(token) and token >= 0
         return is_token and is_number(bias) and (abs(bias) <= 1e30 or bias == -math.inf)
 
     if not isinstance(value, Mapping) or not all(valid(*item) for item in value.items()):

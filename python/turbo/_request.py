@@ -16,7 +16,7 @@ from turbo.text.detokenizer import Detokenizer
 from turbo.text.grammar import answer_grammar
 from turbo.text.lark import Grammar
 from turbo.text.masks import Ends, GrammarGuide
-from turbo.text.prompt import Prompt, PromptOptions, TokenIds, token_ids
+from turbo.text.prompt import Encoded, Prompt, PromptOptions, TokenIds, token_ids
 from turbo.text.reply_parser import ReplyParser, Shape
 from turbo.text.tokenizer import well_formed
 
@@ -38,15 +38,9 @@ def generation_job(
     runtime: Runtime, prompt: Prompt, config: GenerationConfig, options: PromptOptions, index: int = 0
 ) -> Job:
     """`config` has been checked by itself."""
-    limit = runtime.plan.session_len
-    try:
-        ids, continues, shape = runtime.prompts.encode(
-            prompt, options, formatted=bool(config.response_format), limit=limit
-        )
-    except PromptTooLongError as problem:
-        raise _too_long(runtime, str(problem), problem.tokens) from None
+    ids, continues, shape = encode_prompt(runtime, prompt, options, formatted=bool(config.response_format))
     _check_prompt(runtime, ids, reply_tokens=1)
-    room = limit - len(ids)
+    room = runtime.plan.session_len - len(ids)
     grammar = answer_grammar(config.response_format, shape.tools)
     stops = _stops(runtime, config, shape, room, guided=bool(grammar))
 
@@ -82,6 +76,14 @@ def logits_request(runtime: Runtime, prompt: TokenIds) -> _core.Request:
     request.prompt = ids
     request.logits = True
     return request
+
+
+def encode_prompt(runtime: Runtime, prompt: Prompt, options: PromptOptions, *, formatted: bool = False) -> Encoded:
+    """Gives up early on one that is far too long for the session."""
+    try:
+        return runtime.prompts.encode(prompt, options, formatted=formatted, limit=runtime.plan.session_len)
+    except PromptTooLongError as problem:
+        raise _too_long(runtime, str(problem), problem.tokens) from None
 
 
 def _check_prompt(runtime: Runtime, ids: list[int], reply_tokens: int) -> None:

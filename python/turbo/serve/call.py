@@ -18,9 +18,15 @@ class Call(NamedTuple):
     prompt: Prompt
     fields: Mapping[str, Any]  # GenerationConfig's; None leaves one to the server's defaults
     options: PromptOptions = PromptOptions()
+    names: Mapping[str, str] = {}  # the client's name for a field, where it is not the engine's
 
 
-class Writer(Protocol):
+class WholeWriter(Protocol):
+    def whole(self, replies: list[Response]) -> Any:
+        """The body, as JSON values."""
+
+
+class Writer(WholeWriter, Protocol):
     """Writes one request's answer: by `whole` alone, or by `begin`, any number of `piece`s, and `end` or `fail`.
 
     A reply's `index` is its call's place in the request. A reply that failed never comes here: it becomes an ApiError.
@@ -29,9 +35,6 @@ class Writer(Protocol):
     @property
     def keep_alive(self) -> bytes:
         """What a stream sends while it has nothing to say. May be empty."""
-
-    def whole(self, replies: list[Response]) -> Any:
-        """The body, as JSON values."""
 
     def begin(self, input_tokens: int) -> bytes: ...
 

@@ -13,14 +13,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from turbo.serve.budget import Budget
 from turbo.serve.errors import ApiError, api_error
-from turbo.serve.settings import MAX_JSON_DEPTH, MAX_JSON_VALUES
+from turbo.serve.settings import MAX_JSON_DEPTH, MAX_JSON_NODES, MAX_JSON_VALUES
 
 logger = logging.getLogger(__name__)
 
 _NEED_NO_KEY = {"/", "/health", "/docs", "/redoc", "/openapi.json"}
 _POLLED = {"/health", "/metrics"}  # logged at DEBUG
 _CLIENT_LEFT = 499  # nginx's status for it
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 
 
 class Door:
@@ -106,17 +106,20 @@ def check_structure(body: bytes) -> None:
     """Refuses JSON that is too deep or has too many values, before any parser spends stack or memory on it."""
     if b"\0" in body:
         raise ApiError(400, "the body is not valid JSON in UTF-8: it holds a zero byte")
-    if len(body) < MAX_JSON_VALUES and body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
+    if len(body) < MAX_JSON_NODES and body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
         return
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
     quotes = marks == ord('"')
     marks = marks[~(quotes | np.logical_xor.accumulate(quotes))]  # those outside strings
-    opens, commas = np.isin(marks, list(b"[{")), marks == ord(",")
+    opens, commas, colons = np.isin(marks, list(b"[{")), marks == ord(","), marks == ord(":")
     if np.count_nonzero(opens | commas) > MAX_JSON_VALUES:
         raise ApiError(413, f"the body's JSON is over the limit of {MAX_JSON_VALUES} values")
-    if np.cumsum(np.where(opens[~commas], np.int8(1), np.int8(-1)), dtype=np.int32).max(initial=0) > MAX_JSON_DEPTH:
+    steps = np.where(opens[~(commas | colons)], np.int8(1), np.int8(-1))
+    if np.cumsum(steps, dtype=np.int32).max(initial=0) > MAX_JSON_DEPTH:
         raise ApiError(400, f"the body's JSON nesting is over the limit of {MAX_JSON_DEPTH} levels")
+    if np.count_nonzero(opens | colons) > MAX_JSON_NODES:
+        raise ApiError(413, f"the body's JSON is over the limit of {MAX_JSON_NODES} objects, arrays and keys")
 
 
 def _digest(key: bytes) -> bytes:

@@ -1,6 +1,7 @@
 """Whatever goes wrong with a request, as the status and body that its client understands."""
 
 import logging
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,11 @@ logger = logging.getLogger(__name__)
 
 _TYPES = {401: "authentication_error", 404: "not_found_error"}
 _ANTHROPIC_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
+# The engine tells why a reply failed only in words. These are the failures that a request brings on itself.
+_OWN_DOING = {
+    "every token is banned": "logit_bias, stop_token_ids with min_new_tokens, or the format leave nothing to write",
+    "the reply's grammar failed": "simplify the schema or regular expression",
+}
 
 
 class ApiError(Exception):
@@ -59,6 +65,19 @@ def invalid(param: str, problem: str) -> ApiError:
 
 def overloaded(message: str) -> ApiError:
     return ApiError(503, message, headers={"retry-after": "1"})
+
+
+def failed_reply(message: str) -> ApiError:
+    advice = next((advice for start, advice in _OWN_DOING.items() if message.startswith(start)), None)
+    return ApiError(400, f"{message}: {advice}") if advice else ApiError(500, message)
+
+
+def naming_field(problem: Error, names: Mapping[str, str]) -> ApiError:
+    """The engine's refusals begin with the field at fault. `names` has the client's name for each field."""
+    path = re.match(r"(\w+)([\w.\[\]]*)", message := str(problem))
+    if not path or path[1] not in names:
+        return api_error(problem)
+    return ApiError(400, names[path[1]] + message[path.end(1) :], param=names[path[1]] + path[2])
 
 
 def api_error(problem: Exception) -> ApiError:

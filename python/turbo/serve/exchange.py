@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from turbo._reply import Response, joined
 from turbo._request import Job
 from turbo.serve import wire
-from turbo.serve.call import Writer
+from turbo.serve.call import WholeWriter, Writer
 from turbo.serve.generation import Generation
 from turbo.serve.settings import KEEP_ALIVE_SECONDS
 
@@ -32,7 +32,8 @@ class Work(NamedTuple):
 class Exchange(starlette.responses.Response):
     """What it raises before a stream has begun becomes an error status."""
 
-    def __init__(self, work: Work, writer: Writer, stream: bool) -> None:
+    def __init__(self, work: Work, writer: WholeWriter, stream: Writer | None = None) -> None:
+        """The answer is a stream if there is a writer for one."""
         super().__init__()
         self._work, self._writer, self._stream = work, writer, stream
 
@@ -55,7 +56,7 @@ class Exchange(starlette.responses.Response):
         jobs = await self._work.prepare()
         generation.start(jobs)
         if self._stream:
-            await self._send_stream(generation, jobs[0].input_token_len, send)
+            await self._send_stream(generation, self._stream, jobs[0].input_token_len, send)
             return
         await generation.wait()
         if generation.error:
@@ -63,7 +64,7 @@ class Exchange(starlette.responses.Response):
         body = await self._write(generation, self._whole)
         await starlette.responses.Response(body, media_type="application/json")(scope, receive, send)
 
-    async def _send_stream(self, generation: Generation, input_tokens: int, send: Send) -> None:
+    async def _send_stream(self, generation: Generation, writer: Writer, input_tokens: int, send: Send) -> None:
         loop = asyncio.get_running_loop()
         last_sent = loop.time()
 
@@ -73,29 +74,26 @@ class Exchange(starlette.responses.Response):
             last_sent = loop.time()
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await emit(self._writer.begin(input_tokens))
+        await emit(writer.begin(input_tokens))
         while True:
             alarm = loop.call_at(last_sent + KEEP_ALIVE_SECONDS, generation.changed.set)
             await generation.changed.wait()
             alarm.cancel()
             generation.changed.clear()
             ended = generation.ended
-            data = await self._write(generation, self._pieces)
+            data = await self._write(generation, lambda pieces: b"".join(map(writer.piece, pieces)))
             if ended:
                 error = generation.error
-                await emit(data + (self._writer.fail(error) if error else self._writer.end()), more=False)
+                await emit(data + (writer.fail(error) if error else writer.end()), more=False)
                 return
             if data or loop.time() >= last_sent + KEEP_ALIVE_SECONDS:
-                await emit(data or self._writer.keep_alive)
+                await emit(data or writer.keep_alive)
 
     async def _write(self, generation: Generation, write: Callable[[list[Response]], bytes]) -> bytes:
         if generation.held_tokens <= _FEW_TOKENS:
             return write(generation.take())
         data: bytes = await self._work.offload(write, generation.take())
         return data
-
-    def _pieces(self, pieces: list[Response]) -> bytes:
-        return b"".join(map(self._writer.piece, pieces))
 
     def _whole(self, pieces: list[Response]) -> bytes:
         replies: dict[int, list[Response]] = {}

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from turbo._inbox import LoopInbox
 from turbo._reply import Response
 from turbo._request import Job
-from turbo.serve.errors import ApiError, api_error
+from turbo.serve.errors import ApiError, api_error, failed_reply
 from turbo.serve.metrics import Metrics, ReplyMeter
 from turbo.serve.settings import MAX_HELD_TOKENS
 
@@ -82,7 +82,7 @@ class Generation:
 
     def _add(self, piece: Response, meter: ReplyMeter, queued_seconds: float) -> None:
         if piece.finish_reason == "error":
-            raise ApiError(500, piece.error_message or "the engine failed")
+            raise failed_reply(piece.error_message or "the engine failed")
         self.held_tokens += len(piece.token_ids) + sum(map(len, piece.logprobs or ()))
         if self.held_tokens > MAX_HELD_TOKENS:
             raise ApiError(

@@ -76,6 +76,9 @@ class Metrics:
         self.prompt_length = self._histogram("request_prompt_tokens", "Tokens in a prompt.", tokens)
         self.cached_length = self._histogram("request_cached_tokens", "Cached tokens in a prompt.", tokens)
         self.reply_length = self._histogram("request_generation_tokens", "Tokens in a reply.", tokens)
+        self.piece_length = self._histogram(
+            "iteration_tokens_total", "Tokens in a piece, and in its prompt if it is the first.", tokens
+        )
         self.hit_ratio = self._histogram("request_cache_hit_ratio", "Their share.", [i / 10 for i in range(11)])
 
     def meter(self, arrived: float, input_tokens: int) -> "ReplyMeter":
@@ -114,7 +117,9 @@ class ReplyMeter:
         if not self.first_token and piece.finish_reason not in _OUTCOMES:
             self.first_token, self._admitted = now, min(now, self._submitted + queued_seconds)
             self._count_prompt(piece)
+            metrics.piece_length.observe(piece.input_token_len + tokens)
         elif tokens:
+            metrics.piece_length.observe(tokens)
             metrics.per_piece.observe(now - self._last_token)
             metrics.per_token.observe((now - self._last_token) / tokens)
         self._last_token = now

@@ -14,14 +14,16 @@ from turbo._fields import byte_count, shown
 from turbo._inbox import LoopInbox
 from turbo._request import Job
 from turbo.engine import Engine, _Row
+from turbo.errors import PromptTooLongError, RequestError
 from turbo.serve.budget import Budget
 from turbo.serve.call import Call, Writer
-from turbo.serve.errors import ApiError, overloaded
+from turbo.serve.errors import ApiError, naming_field, overloaded
 from turbo.serve.exchange import Exchange, Work
 from turbo.serve.generation import Generation
 from turbo.serve.metrics import Metrics
-from turbo.serve.settings import ServerConfig
-from turbo.text.prompt import PromptOptions
+from turbo.serve.scoring import Score, Scoring
+from turbo.serve.settings import MAX_ENCODED_TOKENS, ServerConfig
+from turbo.text.prompt import Prompt, PromptOptions
 
 _T = TypeVar("_T")
 
@@ -52,6 +54,7 @@ class Service:
         self._defaults = {**defaults, "do_sample": True}
         self._inbox = LoopInbox(engine._runtime, asyncio.get_running_loop())
         self._gate = asyncio.Semaphore(config.max_concurrent_requests or 2**31)
+        self._scoring_turn = asyncio.Lock()
         self._generations: dict[Generation, int | None] = {}  # and the session_id of each
         # Large prompts have threads of their own, so that small ones never wait behind them.
         self._small_work = ThreadPoolExecutor(8, "turbo prompts")
@@ -77,11 +80,24 @@ class Service:
             ]
 
         admit = functools.partial(self._admit, len(calls), size - request.state.body_bytes, session_id)
-        return Exchange(Work(admit, prepare, self.offload_slow), writer, stream)
+        return Exchange(Work(admit, prepare, self.offload_slow), writer, writer if stream else None)
+
+    def score(self, request: Request, prompt: Prompt) -> Response:
+        score = Score(self.engine._runtime, prompt)
+
+        async def prepare() -> list[Job]:
+            return [await self.offload(request, score.job)]
+
+        kind = functools.partial(Scoring, turn=self._scoring_turn, reduce=lambda: self.offload_slow(score.reduce))
+        return Exchange(Work(functools.partial(self._admit, 1, 0, None, kind), prepare, self.offload_slow), score)
 
     async def count_tokens(self, request: Request, call: Call) -> int:
-        encode = self.engine._runtime.prompts.encode
-        return len((await self.offload(request, encode, call.prompt, self._options(call))).ids)
+        """An estimate, if there are millions."""
+        encode = functools.partial(self.engine._runtime.prompts.encode, limit=max(self.session_len, MAX_ENCODED_TOKENS))
+        try:
+            return len((await self.offload(request, encode, call.prompt, self._options(call))).ids)
+        except PromptTooLongError as problem:
+            return problem.tokens
 
     async def offload(self, request: Request, function: Callable[..., _T], *arguments: Any) -> _T:
         """Runs work that grows with the request on another thread."""
@@ -114,13 +130,15 @@ class Service:
             threads.shutdown(wait=False, cancel_futures=True)
 
     @contextlib.contextmanager
-    def _admit(self, replies: int, size: int, session_id: int | None) -> Iterator[Generation]:
+    def _admit(
+        self, replies: int, size: int, session_id: int | None, kind: Callable[..., Generation] = Generation
+    ) -> Iterator[Generation]:
         if self.stopping:
             raise overloaded("the server is shutting down")
         if session_id is not None and session_id in self._generations.values():
             raise ApiError(409, f"session_id {session_id} is in use by another request", param="session_id")
         with self._replies.holding(replies), self.bodies.holding(size):
-            generation = Generation(self._inbox, self._gate, self.metrics)
+            generation = kind(self._inbox, self._gate, self.metrics)
             self._generations[generation] = session_id
             try:
                 yield generation
@@ -137,7 +155,11 @@ class Service:
         fields["max_new_tokens"] = min(filter(None, (fields.get("max_new_tokens"), cap)), default=None)
         if cap and "min_new_tokens" in fields:
             fields["min_new_tokens"] = min(fields["min_new_tokens"], cap)
-        return self.engine._job(_Row(call.prompt, None, fields, self._options(call)), index)
+        try:
+            return self.engine._job(_Row(call.prompt, None, fields, self._options(call)), index)
+        except RequestError as problem:
+            known = ("messages", *PromptOptions._fields, *fields)
+            raise naming_field(problem, {name: call.names.get(name, name) for name in known}) from None
 
     def _options(self, call: Call) -> PromptOptions:
         defaults = dict(self.config.chat_template_kwargs or {})

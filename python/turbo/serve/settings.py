@@ -14,6 +14,10 @@ MAX_STOP_LENGTH = 1000
 MAX_TOP_LOGPROBS = 20
 MAX_JSON_DEPTH = 128
 MAX_JSON_VALUES = 2**21
+MAX_JSON_NODES = 2**18  # objects, arrays and keys: each takes ten times a number's time to parse, under the GIL
+MAX_ENCODED_TEXTS = 2**16
+MAX_ENCODED_TOKENS = 2**20  # where no context bounds them: a tokenizer needs hundreds of bytes for each
+MAX_LOGITS_BYTES = 4 << 30
 MAX_HEADER_BYTES = 64 << 10
 MAX_HELD_TOKENS = 2**20  # of one request's answer, waiting to be sent; each logprob counts as one more
 

@@ -56,6 +56,25 @@ def test_requests_over_the_gate_wait_outside_the_engine(endless_engine):
             assert read_raw(second)[0] == 200
 
 
+def test_texts_are_scored_one_at_a_time_within_the_queues_limit_and_can_be_cancelled(endless_engine):
+    score = ("/get_ppl", {"input": "Hello"})
+    with serving(endless_engine, max_queued_requests=3) as server:
+        expected = server.ask(score[0], **score[1])
+        with send_raw(server, *endless(n=2)):
+            wait_until(lambda: counts(endless_engine) == (2, 0))
+            leavers = [send_raw(server, *score) for _ in range(3)]
+            wait_until(lambda: server.service._replies.used == 5 and counts(endless_engine) == (2, 1))
+            assert server.post(score[0], json=score[1]).status_code == 503
+            assert counts(endless_engine) == (2, 1)
+            for connection in leavers:
+                connection.close()
+            wait_until(lambda: server.service._replies.used == 2 and counts(endless_engine) == (2, 0))
+            patient = send_raw(server, *score)
+        with patient:
+            assert json.loads(read_raw(patient)[1]) == expected
+        server.wait_until_idle()
+
+
 def test_only_chat_streams_send_keep_alives(endless_engine, monkeypatch):
     monkeypatch.setattr("turbo.serve.exchange.KEEP_ALIVE_SECONDS", 0.01)
     with serving(endless_engine) as server:
@@ -139,6 +158,7 @@ def test_metrics_and_the_log_count_what_happened(cpu_engine, caplog):
         "gpu_cache_usage_perc": 0,
         "time_to_first_token_seconds_count": 2,
         "request_generation_tokens_sum": 10,
+        "iteration_tokens_total_sum": 170,
     }
     assert {name: now[f"lmdeploy:{name}"] for name in expected} == expected
     parts = (now[f"lmdeploy:request_{part}_time_seconds_sum"] for part in ("queue", "prefill", "decode"))

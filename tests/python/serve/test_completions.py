@@ -67,6 +67,16 @@ def test_generate(server, cpu_engine):
     assert [id for event in server.events("/generate", **request) for id in event["output_ids"]] == expected.token_ids
 
 
+def test_generate_gives_the_best_tokens_of_each_step(server, cpu_engine):
+    reply = server.ask(
+        "/generate", input_ids=[1, 2], max_tokens=1, return_logprob=True, top_logprobs_num=3, ignore_eos=True
+    )
+    logprobs = log_softmax(cpu_engine.logits([1, 2])[-1])[: cpu_engine._runtime.token_limit]
+    best = np.argsort(-logprobs)[:3]
+    (row,) = reply["meta_info"]["output_top_logprobs"]
+    assert np.array(row) == pytest.approx(np.stack([logprobs[best], best], axis=1), abs=1e-4)
+
+
 def test_encode_and_score(server, cpu_engine):
     encoded = server.ask("/v1/encode", input="Hello")
     ids = encoded["input_ids"]

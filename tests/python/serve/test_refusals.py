@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import math
 import os
 import socket
 
@@ -12,12 +13,13 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.errors import Unsatisfiable
 from schemathesis.core.control import SkipTest
+from support.checkpoints import END_OF_TURN
 from support.engines import wait_until
 from support.servers import endless, read_raw, send_raw, serving
 
 from turbo.serve.door import check_structure
 from turbo.serve.errors import ApiError
-from turbo.serve.settings import MAX_JSON_DEPTH, MAX_JSON_VALUES
+from turbo.serve.settings import MAX_JSON_DEPTH, MAX_JSON_NODES, MAX_JSON_VALUES
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
@@ -52,15 +54,15 @@ def refusal(response):
         (CHAT, {"max_tokens": 0}, "max_tokens: "),
         (CHAT, {"min_new_tokens": -1}, "min_new_tokens: "),
         (CHAT, {"repetition_penalty": 0}, "repetition_penalty"),
-        (CHAT, {"repetition_ngram_size": 3}, "repetition_ngram_size"),
         (CHAT, {"n": 129}, "n: Input should be less than or equal to 128"),
         (CHAT, {"seed": 2**64}, "seed: "),
         (CHAT, {"stop": ["x"] * 65}, "64"),
         (CHAT, {"stop": "x" * 1001}, "stop: String should have at most 1000"),
         (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs: "),
-        (CHAT, {"top_logprobs": 2}, "top_logprobs needs logprobs"),
         (CHAT, {"logit_bias": {"999999": 1}}, "logit_bias"),
         (CHAT, {"logit_bias": {"x": 1}}, "logit_bias"),
+        (CHAT, {"logit_bias": {"1" * 5000: 1}}, "logit_bias must be a dict from token ids"),
+        (CHAT, {"min_new_tokens": 1, "stop_token_ids": list(range(END_OF_TURN + 1))}, "stop_token_ids with min_new"),
         (CHAT, {"stream_options": {"include_usage": []}}, "stream_options.include_usage: "),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"response_format": {"type": "yaml"}}, "response_format"),
@@ -74,6 +76,9 @@ def refusal(response):
         (TEXT, {"prompt": "a", "best_of": 2}, "best_of"),
         (TEXT, {"prompt": "a", "suffix": "b"}, "suffix"),
         ("/generate", {}, "prompt or input_ids"),
+        ("/generate", {"prompt": "a", "top_logprobs_num": 1}, "top_logprobs_num needs return_logprob"),
+        ("/generate", {"prompt": "a", "logprob_start_len": 0}, "logprob_start_len"),
+        ("/get_ppl", {"input": "a" * 513}, "too long"),
         ("/get_ppl", {"input": "a"}, "at least 2 tokens"),
     ],
 )
@@ -94,12 +99,75 @@ def test_a_bad_field_is_named(server, path, fields, named):
         (b'{"seed": ' + b"9" * 5000 + b"}", 400, "digits"),
         (b"[" * 100_000, 400, "limit of 128 levels"),
         (b"[" + b"0," * MAX_JSON_VALUES + b"0]", 413, f"limit of {MAX_JSON_VALUES} values"),
+        (b"[" + b"[]," * MAX_JSON_NODES + b"0]", 413, f"limit of {MAX_JSON_NODES} objects"),
+        (b"{" + b'"":0,' * MAX_JSON_NODES + b'"":0}', 413, f"limit of {MAX_JSON_NODES} objects"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_bad_body_is_explained(server, body, status, named):
     found, message = refusal(server.post(TEXT, content=body, headers=JSON))
     assert (found, named in message) == (status, True), message
+
+
+BAD_SCHEMA = {"type": "json_schema", "schema": {"type": "none-such"}}
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "param"),
+    [
+        (CHAT, {"messages": [{"role": "king", "content": "a"}]}, "messages[0].role"),
+        (CHAT, {"tools": [{"function": {"name": ""}}]}, "tools[0].function.name"),
+        (CHAT, {"response_format": {"type": "json_schema", "json_schema": BAD_SCHEMA}}, "response_format"),
+        ("/v1/responses", {"input": "a", "text": {"format": BAD_SCHEMA}}, "text.format"),
+        ("/v1/messages", {"output_config": {"format": BAD_SCHEMA}}, "output_config.format"),
+        ("/v1/messages", {"output_format": BAD_SCHEMA}, "output_format"),
+    ],
+)
+def test_the_engines_refusals_name_the_field_as_the_client_does(server, path, fields, param):
+    body = server.post(path, json={**HELLO, **fields}).json()
+    assert (body["code"], body["param"], body["message"].split()[0]) == (400, param, param)
+
+
+def test_a_format_that_fails_midway_is_the_requests_fault(server):
+    (token,) = server.ask("/v1/encode", input="x")["input_ids"]
+    for pattern, bias, cause in (
+        ("x", -math.inf, "every token is banned"),
+        ("x{100}" + "a?" * 4990, 0, "grammar failed"),
+    ):
+        body = {"prompt": "a", "response_format": {"type": "regex", "regex": pattern}, "logit_bias": {token: bias}}
+        status, message = refusal(server.post(TEXT, content=json.dumps(body), headers=JSON))
+        assert (status, cause in message) == (400, True)
+
+
+def test_routes_that_no_context_bounds_never_tokenise_a_huge_text_whole(server, cpu_engine, monkeypatch):
+    for module in ("service", "routes.lmdeploy"):
+        monkeypatch.setattr(f"turbo.serve.{module}.MAX_ENCODED_TOKENS", 1000)
+    monkeypatch.setattr("turbo.serve.routes.lmdeploy.MAX_ENCODED_TEXTS", 3)
+    tokenizer, lengths, huge = cpu_engine._runtime.tokenizer, [], "a" * 2**20
+    encode = tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda text, **how: lengths.append(len(text)) or encode(text, **how))
+
+    counted = server.ask("/v1/messages/count_tokens", messages=[{"role": "user", "content": huge}])
+    assert counted["input_tokens"] == pytest.approx(len(huge), rel=0.01)
+    assert "too long" in refusal(server.post("/get_ppl", json={"input": huge}))[1]
+    for texts, limit in ((huge, "1000 tokens"), (["a" * 600] * 2, "1000 tokens"), (["a"] * 4, "3 texts")):
+        assert refusal(server.post("/v1/encode", json={"input": texts})) == (413, f"input is over the limit of {limit}")
+    assert max(lengths) < len(huge) // 4
+    assert server.ask("/v1/encode", input=["a" * 500] * 2)["length"] == [500, 500]
+
+
+def test_a_text_whose_logits_are_too_large_is_not_scored(server, cpu_engine, monkeypatch):
+    monkeypatch.setattr("turbo.serve.scoring.MAX_LOGITS_BYTES", cpu_engine.logits([1] * 9).nbytes)
+    server.ask("/get_ppl", input=[1] * 9)
+    status, message = refusal(server.post("/get_ppl", json={"input": [1] * 10}))
+    assert (status, "10 tokens, over the limit of 9" in message) == (413, True)
+
+
+def test_what_turbomind_ignores_is_ignored(server):
+    greedy = {**HELLO, "temperature": 0}
+    extras = {"top_logprobs": 2, "repetition_ngram_size": 1, "repetition_ngram_threshold": 1}
+    assert server.ask(CHAT, **greedy, **extras)["choices"] == server.ask(CHAT, **greedy)["choices"]
+    assert server.get("/v1/models/").json() == server.get("/v1/models").json()
 
 
 def test_wrong_routes_methods_and_types(server):
@@ -119,7 +187,7 @@ def depth(value):
     return 1 + max(map(depth, inner), default=0) if isinstance(value, dict | list) else 0
 
 
-TRICKY = st.text('[]{}"\\,a', max_size=6)
+TRICKY = st.text('[]{}"\\,:a', max_size=6)
 
 
 @settings(max_examples=100, derandomize=True, database=None, deadline=None)

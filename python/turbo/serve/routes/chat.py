@@ -42,8 +42,6 @@ class ChatRequest(Sampled):
 @router.post("/v1/chat/completions")
 async def chat_completions(body: ChatRequest, request: Request, service: TheService) -> starlette.responses.Response:
     service.check_model(body.model)
-    if body.top_logprobs and not body.logprobs:
-        raise invalid("top_logprobs", "needs logprobs to be true")
     thinking = {} if body.enable_thinking is None else {"enable_thinking": body.enable_thinking}
     prompt, (tools, tool_choice) = _prompt(body), _allowed_tools(body)
     options = PromptOptions(

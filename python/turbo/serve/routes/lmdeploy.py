@@ -1,17 +1,18 @@
 """The routes that only LMDeploy has."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import starlette.responses
 from fastapi import APIRouter, Request
+from pydantic import Field
 
 from turbo._reply import Response
-from turbo._score import cross_entropy
 from turbo.serve import wire
 from turbo.serve.call import Body, Items, TokenCount, TokenIds
 from turbo.serve.errors import ApiError, invalid
-from turbo.serve.routes.sampling import Sampled, chosen_logprobs
-from turbo.serve.service import TheService
+from turbo.serve.routes.sampling import Sampled, chosen_logprobs, ranked
+from turbo.serve.service import Service, TheService
+from turbo.serve.settings import MAX_ENCODED_TEXTS, MAX_ENCODED_TOKENS, MAX_TOP_LOGPROBS
 from turbo.text.prompt import PromptOptions
 
 router = APIRouter()
@@ -26,6 +27,8 @@ class GenerateRequest(Sampled):
     n: Literal[1] = 1
     max_tokens: TokenCount = 128
     return_logprob: bool = False
+    top_logprobs_num: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    logprob_start_len: int = -1
 
 
 class EncodeRequest(Body):
@@ -49,36 +52,53 @@ async def generate(body: GenerateRequest, request: Request, service: TheService)
         raise invalid("image_data", "cannot be used: turbo supports only text so far")
     if (body.prompt is None) == (body.input_ids is None):
         raise invalid("prompt", "or input_ids must be given, and not both")
+    if body.top_logprobs_num and not body.return_logprob:
+        raise invalid("top_logprobs_num", "needs return_logprob to be true")
+    if body.logprob_start_len != -1:
+        raise invalid("logprob_start_len", "is not supported: /get_ppl scores a prompt")
     prompt = body.input_ids if body.input_ids is not None else body.prompt or ""
-    calls = body.calls(prompt, PromptOptions(do_preprocess=False), 0 if body.return_logprob else None)
-    return service.answer(request, calls, _GenerateWriter(), stream=body.stream, session_id=body.session)
+    calls = body.calls(
+        prompt, PromptOptions(do_preprocess=False), body.top_logprobs_num if body.return_logprob else None
+    )
+    writer = _GenerateWriter(body.top_logprobs_num)
+    return service.answer(request, calls, writer, stream=body.stream, session_id=body.session)
 
 
 @router.post("/v1/encode")
 async def encode(body: EncodeRequest, request: Request, service: TheService) -> Answer:
-    def ids(text: str) -> list[int]:
-        if body.do_preprocess:
-            return service.engine._runtime.prompts.encode(text, PromptOptions()).ids
-        return service.tokenizer.encode(text, add_bos=body.add_bos)
-
     def answer() -> Answer:
         if isinstance(body.input, str):
-            return wire.json_response({"input_ids": (row := ids(body.input)), "length": len(row)})
-        rows = [ids(text) for text in body.input]
+            (row,) = _encoded(service, body, [body.input])
+            return wire.json_response({"input_ids": row, "length": len(row)})
+        rows = _encoded(service, body, body.input)
         return wire.json_response({"input_ids": rows, "length": [len(row) for row in rows]})
 
     return await service.offload(request, answer)
 
 
+def _encoded(service: Service, body: EncodeRequest, texts: list[str]) -> list[list[int]]:
+    if len(texts) > MAX_ENCODED_TEXTS:
+        raise ApiError(413, f"input is over the limit of {MAX_ENCODED_TEXTS} texts", param="input")
+    rows, room = [], MAX_ENCODED_TOKENS
+    for text in texts:
+        if service.tokenizer.estimate_if_over(text, room):
+            break
+        if body.do_preprocess:
+            row = service.engine._runtime.prompts.encode(text, PromptOptions()).ids
+        else:
+            row = service.tokenizer.encode(text, add_bos=body.add_bos)
+        if (room := room - len(row)) < 0:
+            break
+        rows.append(row)
+    if len(rows) < len(texts):
+        raise ApiError(413, f"input is over the limit of {MAX_ENCODED_TOKENS} tokens", param="input")
+    return rows
+
+
 @router.post("/get_ppl")
 async def perplexity(body: PerplexityRequest, request: Request, service: TheService) -> Answer:
     """The mean cross-entropy of the input, in nats."""
-
-    def score() -> float:
-        prompt = service.engine._runtime.prompts.encode(body.input, PromptOptions(do_preprocess=False))
-        return cross_entropy(service.engine, prompt.ids)
-
-    return wire.json_response({"ppl": await service.offload_slow(score)})
+    return service.score(request, body.input)
 
 
 @router.post("/abort_request")
@@ -116,14 +136,20 @@ for path in ("/v1/embeddings", "/pooling", "/sleep", "/wakeup", "/update_weights
 class _GenerateWriter:
     keep_alive = b""
 
+    def __init__(self, top: int) -> None:
+        self._top = top
+
     def whole(self, replies: list[Response]) -> Any:
         (reply,) = replies
-        about = {
+        about: dict[str, Any] = {
             "prompt_tokens": reply.input_token_len,
             "completion_tokens": reply.generate_token_len,
             "finish_reason": reply.finish_reason and {"type": reply.finish_reason},
             "output_token_logprobs": chosen_logprobs(reply) or None,
         }
+        if self._top:
+            rows = (ranked(row, self._top) for row in reply.logprobs or ())
+            about["output_top_logprobs"] = [[(logprob, token) for token, logprob in row] for row in rows]
         return {"text": reply.text, "output_ids": reply.token_ids, "meta_info": about}
 
     def begin(self, input_tokens: int) -> bytes:

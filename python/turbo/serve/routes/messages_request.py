@@ -60,7 +60,8 @@ class CountTokensRequest(Body):
             _read_message(conversation, message)
         output_format = self.output_config.format or self.output_format
         fields = {"response_format": output_format and schema_format(output_format.json_schema)}
-        return Call(conversation.messages("messages"), fields, self._options())
+        names = {"response_format": "output_config.format" if self.output_config.format else "output_format"}
+        return Call(conversation.messages("messages"), fields, self._options(), names)
 
     def _options(self) -> PromptOptions:
         functions = Functions()

@@ -136,7 +136,8 @@ class ResponsesRequest(Body):
         fields = {name: getattr(self, name) for name in _SAME_NAMES}
         fields |= {"max_new_tokens": self.max_output_tokens, "stop_words": self.stop, "random_seed": self.seed}
         fields["response_format"] = self.text.format.response_format()
-        return Translation(Call(messages, fields, options), tools.origins, self._echo(tools.kept))
+        call = Call(messages, fields, options, {"response_format": "text.format"})
+        return Translation(call, tools.origins, self._echo(tools.kept))
 
     def _echo(self, tools: list[dict[str, Any]]) -> dict[str, Any]:
         echo = {name: getattr(self, name) for name in _ECHOED}

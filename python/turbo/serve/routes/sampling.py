@@ -44,8 +44,6 @@ class Sampled(Body):
     skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
-    repetition_ngram_size: int | None = None
-    repetition_ngram_threshold: int | None = None
 
     @property
     def session(self) -> int | None:

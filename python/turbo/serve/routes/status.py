@@ -23,6 +23,8 @@ async def models(service: TheService) -> Response:
 
 @router.get("/v1/models/{name:path}")
 async def model(name: str, service: TheService) -> Response:
+    if not name:  # the list, with a slash after it
+        return await models(service)
     service.check_model(name)
     return json_response(_card(service))
 
