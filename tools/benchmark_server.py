@@ -22,7 +22,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from load_client import LETTERS, BadReply, Reply, Request, failures
+from load_client import LETTERS, BadReply, Reply, Request, failures, spell
 from random_checkpoint import write_checkpoint
 from server_process import ServerError, api_server, give_up_after
 from stress import report
@@ -49,10 +49,13 @@ def make_scripts(clients: int, requests: int, prompt_tokens: int, new_tokens: in
     """Each client's requests. Their replies add up alike, so the batch stays full to the end, but they end apart."""
     rng = random.Random(0)
 
+    def prompt() -> str:
+        return spell(rng.choices(range(len(LETTERS)), k=prompt_tokens))
+
     def script() -> list[Request]:
         ends = [new_tokens * index + rng.randint(-new_tokens // 3, new_tokens // 3) for index in range(1, requests)]
         lengths = [end - start for start, end in itertools.pairwise([0, *ends, new_tokens * requests])]
-        return [Request("".join(rng.choices(LETTERS, k=prompt_tokens)), length, stream=True) for length in lengths]
+        return [Request(prompt(), length, stream=True) for length in lengths]
 
     return [script() for _ in range(clients)]
 
@@ -132,7 +135,7 @@ def main() -> int:
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--requests", type=int, default=3, help="of each client")
-    parser.add_argument("--prompt-tokens", type=int, default=128, help="in letters, which a real tokenizer may join")
+    parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--new-tokens", type=int, default=192, help="in a reply, on average")
     parser.add_argument("--timeout", type=int, default=3600, help="seconds for the whole run")
     args = parser.parse_args()

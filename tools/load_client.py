@@ -2,7 +2,7 @@
 
     python tools/load_client.py --port 23333 --request-rate 10 --num-prompts 1000 --disable-stream
 
-It needs only the standard library, and no data set: prompts are random letters, of about ShareGPT's lengths.
+It needs only the standard library, and no data set: prompts are random text, of about ShareGPT's lengths.
 It exits 1 if a request fails.
 """
 
@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 
 from workload import sharegpt_like
 
-LETTERS = string.ascii_letters + string.digits + " "  # each is a token of a random checkpoint
+LETTERS = string.ascii_letters
 
 
 class Patience(NamedTuple):
@@ -65,9 +65,14 @@ class BadReply(Exception):
     pass
 
 
+def spell(numbers: Sequence[int]) -> str:
+    """Letters and digits by turns, which tokenizers do not join, so each is one token."""
+    return "".join(str(number % 10) if place % 2 else LETTERS[number] for place, number in enumerate(numbers))
+
+
 def make_requests(count: int, longest: int, stream: bool, rng: random.Random, cache_tokens: int = 0) -> list[Request]:
     work = sharegpt_like(count, longest, len(LETTERS), rng, cache_tokens)
-    return [Request("".join(LETTERS[index] for index in prompt), length, stream) for prompt, length in work]
+    return [Request(spell(prompt), length, stream) for prompt, length in work]
 
 
 def with_vanishing(requests: Sequence[Request], rng: random.Random) -> list[Request]:

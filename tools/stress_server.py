@@ -11,6 +11,7 @@ Afterwards a new engine replays them alone. It exits 1 if a check fails.
 
 import argparse
 import asyncio
+import logging
 import math
 import random
 import sys
@@ -23,6 +24,7 @@ from stress import SAME, report, worst_gap
 
 import turbo
 from turbo.cli.flags import add_engine_arguments, engine_config
+from turbo.text.prompt import PromptOptions
 
 DEPLOYMENT = [
     *("--model-name", "Qwen3-32B", "--backend", "turbomind", "--tool-call-parser", "qwen", "--log-level", "INFO"),
@@ -71,29 +73,36 @@ async def run_round(
     }
 
 
+def gap_of(engine: turbo.Engine, request: Request, tokens: list[int]) -> float:
+    prompt = engine._runtime.prompts.encode(request.prompt, PromptOptions(do_preprocess=False)).ids
+    return worst_gap(engine, prompt, tokens) if len(tokens) == request.length else math.inf
+
+
 def check_sample(engine: turbo.Engine, replies: Sequence[Reply]) -> dict[str, bool]:
     """A card's rounding varies with the batch, so there a token need only be near the best."""
     sample = [reply for reply in replies if reply.request.wants_ids and reply.outcome == "complete"]
-    gaps = [
-        worst_gap(engine, engine._runtime.tokenizer.encode(reply.request.prompt, add_bos=True), reply.token_ids)
-        if len(reply.token_ids) == reply.request.length
-        else math.inf
-        for reply in sample
-    ]
-    gap, allowed = max(gaps, default=math.inf), 0 if on_cpu(engine) else SAME
-    return {f"replayed alone, {len(gaps)} answers are within {gap:.4f} of the best logprob": gap <= allowed}
+    gap = max((gap_of(engine, reply.request, reply.token_ids) for reply in sample), default=math.inf)
+    allowed = 0 if on_cpu(engine) else SAME
+    return {f"replayed alone, {len(sample)} answers are within {gap:.4f} of the best logprob": gap <= allowed}
 
 
-def check_all(engine: turbo.Engine, replies: Sequence[Reply]) -> dict[str, bool]:
+def solo_answers(engine: turbo.Engine, requests: Sequence[Request]) -> list[str | None]:
+    """They are drafted in batches, which is far quicker, and a draft counts if each token is the best one alone."""
+    configs = [turbo.GenerationConfig(max_new_tokens=request.length, ignore_eos=True) for request in requests]
+    drafts = engine.infer([request.prompt for request in requests], configs, do_preprocess=False)
+    pairs = zip(requests, drafts, strict=True)
+    return [draft.text if gap_of(engine, request, draft.token_ids) == 0 else None for request, draft in pairs]
+
+
+def check_all(engine: turbo.Engine, rounds: Sequence[Sequence[Reply]]) -> dict[str, bool]:
     """The CPU's answers must be identical. A client that vanished must have had the start of its own."""
-    alone: dict[tuple[str, int], str] = {}
-    wrong = 0
-    for reply in replies:
-        prompt, length = key = reply.request.prompt, reply.request.length
-        if key not in alone:
-            alone[key] = engine.infer([prompt], do_preprocess=False, max_new_tokens=length, ignore_eos=True)[0].text
-        wrong += not (reply.text == alone[key] if reply.outcome == "complete" else alone[key].startswith(reply.text))
-    return {f"{wrong} of {len(replies)} answers differ from those that their requests get alone": not wrong}
+
+    def same(reply: Reply, solo: str | None) -> bool:
+        return solo is not None and (reply.text == solo if reply.outcome == "complete" else solo.startswith(reply.text))
+
+    solos = solo_answers(engine, [reply.request for reply in rounds[0]])
+    verdicts = [same(reply, solo) for replies in rounds for reply, solo in zip(replies, solos, strict=True)]
+    return {f"{verdicts.count(False)} of {len(verdicts)} answers differ from their solo answers": all(verdicts)}
 
 
 def on_cpu(engine: turbo.Engine) -> bool:
@@ -101,11 +110,11 @@ def on_cpu(engine: turbo.Engine) -> bool:
 
 
 def replaying_engine(model: str, flags: Sequence[str]) -> turbo.Engine:
-    """The server's, but that it keeps nothing from one request to the next."""
+    """As the server's, but it keeps nothing from one request to the next."""
     parser = argparse.ArgumentParser(allow_abbrev=False)
     add_engine_arguments(parser)
     config = engine_config(parser.parse_known_args([model, *flags])[0])
-    return turbo.Engine(model, config, enable_prefix_caching=False, max_batch_size=1, reasoning_parser="none")
+    return turbo.Engine(model, config, enable_prefix_caching=False, cuda_graphs=False, reasoning_parser="none")
 
 
 def make_rounds(args: argparse.Namespace, rng: random.Random) -> dict[str, list[Request]]:
@@ -117,22 +126,24 @@ def make_rounds(args: argparse.Namespace, rng: random.Random) -> dict[str, list[
 
 
 def stress(args: argparse.Namespace, flags: Sequence[str]) -> bool:
-    rng, replies, passed = random.Random(args.seed), [], True
+    rng, rounds, passed = random.Random(args.seed), [], True
+    print("turbo serve api_server", args.model, *flags, flush=True)
     with api_server("turbo", args.model, flags) as server:
         asyncio.run(server.client.warm_up())
         for name, requests in make_rounds(args, rng).items():
             print(f"{len(requests)} requests, {name}", flush=True)
-            answers, checks = asyncio.run(run_round(server, requests, args.request_rate, rng))
-            replies += answers
+            replies, checks = asyncio.run(run_round(server, requests, args.request_rate, rng))
+            rounds.append(replies)
             passed &= report(checks)
         status = server.terminate()
         passed &= report({f"after SIGTERM the server exits with {status}": status == 0})
         if not passed:
             print_end(server.log)
+    print("A new engine replays them", flush=True)
     with replaying_engine(args.model, flags) as engine:
-        passed &= report(check_sample(engine, replies))
+        passed &= report(check_sample(engine, [reply for replies in rounds for reply in replies]))
         if on_cpu(engine):
-            passed &= report(check_all(engine, replies))
+            passed &= report(check_all(engine, rounds))
     return passed
 
 
@@ -157,6 +168,7 @@ def parse(arguments: Sequence[str] | None = None) -> tuple[argparse.Namespace, l
 def main() -> int:
     args, flags = parse()
     give_up_after(args.timeout)
+    logging.basicConfig(level=logging.ERROR)  # the second engine would repeat the server's warnings
     try:
         return 0 if stress(args, flags) else 1
     except (BadReply, ServerError, OSError, EOFError, turbo.Error) as problem:
