@@ -28,7 +28,7 @@ from turbo.text.prompt import PromptOptions
 
 DEPLOYMENT = [
     *("--model-name", "Qwen3-32B", "--backend", "turbomind", "--tool-call-parser", "qwen", "--log-level", "INFO"),
-    *("--enable-prefix-caching", "--tp", "4", "--session-len", "32000"),
+    *("--enable-prefix-caching", "--tp", "4", "--session-len", "32000", "--cache-max-entry-count", "0.7"),
 ]
 RUNNING, WAITING, OPEN = (
     f"lmdeploy:num_{name}" for name in ("requests_running", "requests_waiting", "api_requests_routed")

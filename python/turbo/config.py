@@ -120,8 +120,6 @@ class EngineConfig(Checked):
 
     def __post_init__(self) -> None:
         Checked.__post_init__(self)
-        if self.cache_tokens is not None and self.cache_max_entry_count is not None:
-            raise Error("cache_tokens and cache_max_entry_count both size the KV cache: give only one")
         if self.devices is not None and len(self.devices) != self.tp:
             raise Error(f"devices must name one card for each of the tp={self.tp} ranks, not {self.devices}")
         if self.devices is not None and self.device == "cpu":

@@ -52,7 +52,6 @@ def test_a_bad_generation_field_is_named(name, values):
         ({"session_len": 0}, "session_len"),
         ({"max_batch_size": 2**31}, "max_batch_size"),
         ({"cache_max_entry_count": 1}, r"\(0, 1\)"),
-        ({"cache_max_entry_count": 0.5, "cache_tokens": 64}, "only one"),
         ({"gpu_memory": "lots"}, "22GiB"),
         ({"devices": [0, 1]}, "one card for each"),
         ({"devices": [0], "device": "cpu"}, "devices"),

@@ -140,3 +140,9 @@ def test_too_long_a_prompt_names_the_setting_that_limits_it(tiny, session_len, l
 def test_a_model_that_is_no_name_is_a_model_error(model):
     with pytest.raises(ModelError, match="must be a hub id or a folder"):
         Engine(model, device="cpu")
+
+
+def test_a_cache_in_tokens_outranks_a_share_and_says_so(tiny, caplog):
+    with Engine(tiny, device="cpu", cache_max_entry_count=0.7, cache_tokens=640, session_len=256) as engine:
+        assert engine.stats().pages_total == 10
+    assert "cache_max_entry_count is not used" in caplog.text
