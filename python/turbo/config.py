@@ -42,13 +42,13 @@ def _response_format(value: Any) -> dict[str, Any] | None:
     kind = value.get("type") if isinstance(value, Mapping) else None
     if kind == "structural_tag":
         raise ValueError("of another type (turbo does not support structural_tag)")
-    if kind not in ("text", "json_object", "json_schema", "regex_schema"):
-        raise ValueError("a dict whose type is 'text', 'json_object', 'json_schema' or 'regex_schema'")
+    if kind not in ("text", "json_object", "json_schema", "regex_schema", "regex"):
+        raise ValueError("a dict whose type is 'text', 'json_object', 'json_schema', 'regex_schema' or 'regex'")
     inner = value.get(kind)
     if kind == "json_schema" and not (isinstance(inner, Mapping) and isinstance(inner.get("schema"), Mapping)):
         raise ValueError("like {'type': 'json_schema', 'json_schema': {'name': '...', 'schema': {...}}}")
-    if kind == "regex_schema" and not isinstance(inner, str):
-        raise ValueError("like {'type': 'regex_schema', 'regex_schema': '[0-9]+'}")
+    if kind in ("regex_schema", "regex") and not isinstance(inner, str):
+        raise ValueError(f"like {{'type': {kind!r}, {kind!r}: '[0-9]+'}}")
     return None if kind == "text" else dict(value)
 
 
@@ -120,8 +120,6 @@ class EngineConfig(Checked):
 
     def __post_init__(self) -> None:
         Checked.__post_init__(self)
-        if self.cache_tokens is not None and self.cache_max_entry_count is not None:
-            raise Error("cache_tokens and cache_max_entry_count both size the KV cache: give only one")
         if self.devices is not None and len(self.devices) != self.tp:
             raise Error(f"devices must name one card for each of the tp={self.tp} ranks, not {self.devices}")
         if self.devices is not None and self.device == "cpu":

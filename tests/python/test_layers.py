@@ -16,6 +16,7 @@ PYTHON_LAYERS = [
         "_cards",
         "_device",
         "_plan",
+        "_guide",
         "_runtime",
         "_reply",
         "_request",

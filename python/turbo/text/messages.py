@@ -1,5 +1,6 @@
 """OpenAI-style messages, checked and brought to the one form that every chat template takes."""
 
+import collections
 import contextlib
 import itertools
 import json
@@ -12,7 +13,8 @@ from turbo.errors import RequestError
 Message = dict[str, Any]  # "role" and "content" are strings
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_TOOL_ROLES = ("function", "ipython", "environment")  # OpenAI's old name, Llama 3's and InternLM's
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by a part's type
 
 
 def normalize(messages: Sequence[Any]) -> list[Message]:
@@ -34,6 +36,28 @@ def as_user_text(messages: Sequence[Message], places: Collection[int]) -> list[M
     return [_merged(turn) for turn in turns]
 
 
+def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
+    """Gives each tool call a turn of its own, followed by its result: the one with its id, or else the next."""
+    result: list[Message] = []
+    rest = collections.deque(messages)
+    while rest:
+        message = rest.popleft()
+        calls = message.get("tool_calls", ())
+        if len(calls) < 2:
+            result.append(message)
+            continue
+        answers = []
+        while rest and rest[0]["role"] == "tool":
+            answers.append(rest.popleft())
+        places = {str(call["id"]): place for place, call in enumerate(calls) if "id" in call}
+        turns = [[{"role": message["role"], "content": "", "tool_calls": [call]}] for call in calls]
+        turns[0] = [{**message, "tool_calls": calls[:1]}]
+        for order, answer in enumerate(answers):
+            turns[places.get(str(answer.get("tool_call_id")), min(order, len(calls) - 1))].append(answer)
+        result += itertools.chain.from_iterable(turns)
+    return result
+
+
 def _merged(messages: Sequence[Message]) -> Message:
     return {**messages[0], "content": "\n\n".join(message["content"] for message in messages if message["content"])}
 
@@ -41,14 +65,15 @@ def _merged(messages: Sequence[Message]) -> Message:
 def _message(given: Any, where: str) -> Message:
     if not isinstance(given, Mapping):
         raise RequestError(f"{where} must be a dict with a role and content, not {shown(given)}")
-    role = given.get("role")
+    role = "tool" if given.get("role") in _TOOL_ROLES else given.get("role")
     if not isinstance(role, str) or role not in _ROLES:
         raise RequestError(f"{where}.role must be one of {', '.join(_ROLES)}, not {shown(role)}")
 
     # Templates ask whether a key is there, and clients send null for what is not.
     message = {key: value for key, value in given.items() if value is not None and key != "tool_calls"}
     message["role"] = _ROLES[role]
-    message["content"] = _content(message.get("content", "" if role == "assistant" else None), f"{where}.content")
+    empty = "" if role in ("assistant", "tool") else None
+    message["content"] = _content(message.get("content", empty), f"{where}.content")
     if not isinstance(reasoning := message.get("reasoning_content", ""), str):
         raise RequestError(f"{where}.reasoning_content must be a string, not {shown(reasoning)}")
     if calls := given.get("tool_calls"):
@@ -70,10 +95,10 @@ def _part(part: Any, where: str) -> str:
     if isinstance(part, str):
         return part
     if isinstance(part, Mapping):
-        kind, text = part.get("type", "text"), part.get("text")
-        if kind not in _TEXT_PARTS:
+        kind = part.get("type", "text")
+        if not isinstance(kind, str) or kind not in _TEXT_KEYS:
             raise RequestError(f"{where} has the type {shown(kind)}, and turbo supports only text so far")
-        if isinstance(text, str):
+        if isinstance(text := part.get(_TEXT_KEYS[kind]), str):
             return text
     raise RequestError(f"{where} must be like {{'type': 'text', 'text': '...'}}, not {shown(part)}")
 

@@ -34,16 +34,11 @@ LLAMA3 = Style("llama3", "<|python_tag|>", "<|eom_id|>", "parameters", bare=True
 STYLES = {style.name: style for style in (QWEN, QWEN_XML, INTERNLM, LLAMA3)}
 
 
-class Function(NamedTuple):
-    parameters: Schema
-    strict: bool
-
-
 class ToolUse(NamedTuple):
     """The calls that a reply may make."""
 
     style: Style
-    functions: dict[str, Function]
+    functions: dict[str, Schema]  # the parameters of each
     required: bool
     single: bool  # the reply ends with its first call
 
@@ -107,10 +102,18 @@ def _chosen_name(choice: Any) -> str:
     )
 
 
-def _functions(tools: Any) -> dict[str, Function]:
+def check_name(name: Any, where: str, taken: Collection[str]) -> str:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise RequestError(f'{where} must be one line of 1 to 256 characters, with none of < > " \\, not {shown(name)}')
+    if name in taken:
+        raise RequestError(f"{where} repeats {name!r}")
+    return name
+
+
+def _functions(tools: Any) -> dict[str, Schema]:
     if not isinstance(tools, list | tuple | None):
         raise RequestError(f"tools must be a list of dicts, not {shown(tools)}")
-    functions: dict[str, Function] = {}
+    functions: dict[str, Schema] = {}
     for i, tool in enumerate(tools or ()):
         if not isinstance(tool, Mapping):
             raise RequestError(f"tools[{i}] must be a dict, not {shown(tool)}")
@@ -119,13 +122,7 @@ def _functions(tools: Any) -> dict[str, Function]:
         function, where = tool.get("function"), f"tools[{i}].function"
         if not isinstance(function, Mapping):
             raise RequestError(f"{where} must be a dict with a name and parameters, not {shown(function)}")
-        name = function.get("name")
-        if not isinstance(name, str) or not _NAME.fullmatch(name):
-            raise RequestError(
-                f'{where}.name must be one line of 1 to 256 characters, with none of < > " \\, not {shown(name)}'
-            )
-        if name in functions:
-            raise RequestError(f"{where}.name repeats {name!r}")
+        name = check_name(function.get("name"), f"{where}.name", functions)
         for key, kind, words in (
             ("description", str, "a string"),
             ("parameters", Mapping, "a JSON schema, as a dict"),
@@ -133,5 +130,5 @@ def _functions(tools: Any) -> dict[str, Function]:
         ):
             if function.get(key) is not None and not isinstance(function[key], kind):
                 raise RequestError(f"{where}.{key} must be {words}, not {shown(function[key])}")
-        functions[name] = Function(function.get("parameters") or {}, bool(function.get("strict")))
+        functions[name] = function.get("parameters") or {}
     return functions
