@@ -2,11 +2,13 @@
 
 import ctypes
 import os
+from functools import partial
 
 import numpy as np
 import pytest
 from support.checkpoints import Quantization, write_checkpoint
 from support.engines import random_prompt
+from support.hybrids import PARTLY_AWQ, write_hybrid
 from support.ranks import ranks_on
 
 from turbo import Engine, OutOfMemoryError, _core
@@ -20,8 +22,9 @@ SESSION, BATCH = 160, 4
 SETTINGS = {"session_len": SESSION, "max_batch_size": BATCH, "max_prefill_token_num": 144}
 
 MODELS = {
-    "dense": {"family": "qwen3", "dtype": "float16"},
-    "fp8": {"family": "qwen3", "quantization": Quantization("fp8", 128, block_rows=128)},
+    "dense": partial(write_checkpoint, family="qwen3", dtype="float16"),
+    "fp8": partial(write_checkpoint, quantization=Quantization("fp8", 128, block_rows=128)),
+    "hybrid": partial(write_hybrid, quantization=PARTLY_AWQ),
 }
 
 
@@ -74,7 +77,7 @@ def test_the_worst_load_runs_on_cards_that_hold_only_the_plan(tmp_path, device, 
         return start(spec, plan, *rest)
 
     monkeypatch.setattr(_core, "Engine", start_on_full_cards)
-    folder = write_checkpoint(tmp_path, **MODELS[name]).folder
+    folder = MODELS[name](tmp_path).folder
     with Engine(folder, device=device, tp=tp, cache_tokens=32768, **SETTINGS) as engine:
         free = [cards.free_bytes(card) for card in range(tp)]
         assert free[0] <= SLACK  # nor does it take less

@@ -104,7 +104,7 @@ class Advisor {
     if (freedoms & kBatch) give(settings.max_batch_size, "--max-batch-size", plan.max_batch_size);
     if (freedoms & kChunk) give(settings.max_prefill_token_num, "--max-prefill-token-num", plan.prefill_chunk);
     if (freedoms & kCache) {
-      // An appended flag replaces only itself, and the two cannot be given together.
+      // An appended fraction would not outrank a given cache_tokens.
       if (given_.cache_tokens) {
         give(settings.cache_tokens, "--cache-tokens", int64_t{plan.pages - plan.state_blocks} * kPageTokens);
       } else {

@@ -97,6 +97,19 @@ def test_each_suggestion_makes_it_fit_when_appended(model, plan, name, flags, on
         assert plan(model(name), f"{flags} {suggestion}").fits, suggestion
 
 
+def test_the_27b_hybrid_fits_one_v100_with_no_flags(model, plan, table):
+    folder = model("Qwen3.6-27B-AWQ")
+    found, text = plan(folder, "--gpu v100-32gb"), table(folder, "--gpu v100-32gb")
+    assert found.fits
+    assert found.session_len == number_after("Longest context", text) >= 100_000
+    assert number_after("Requests of 8,000 tokens at once", text) >= 8
+    assert "2.37 GiB pinned for the input embedding" in text
+    assert found.kv_bytes_per_token == 16 * 4 * 256 * 2 * 2
+    state = 48 * 4 * (48 * 128 * 128 + 3 * 10240)  # fp32: a matrix for each head, and the convolution's last inputs
+    assert state <= found.state_bytes_per_sequence < 1.05 * state
+    assert plan(folder, "--gpu v100-32gb --max-batch-size 1 --session-len 2048").fits
+
+
 def test_the_table_adds_up_and_labels_its_estimates(model, table):
     text = table(model("Qwen3-32B-AWQ"), "--gpu v100-16gb --tp 2")
     rows = re.findall(r"(?m)^  (\S.*?) +([\d.]+) ([GM])iB +#* *(.*)$", text.replace("iB\n", "iB \n"))

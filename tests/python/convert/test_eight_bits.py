@@ -1,6 +1,7 @@
 """FP8 and 8-bit integer checkpoints keep their 8 bits, and stand for exactly what they did."""
 
 import json
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 from support.checkpoints import TOKENS, Quantization, edit_json, write_checkpoint
 from support.engine_format import assert_same_tensors, load, meant_weights
+from support.hybrids import write_hybrid
 from support.ranks import ranks_on
 
 import turbo
@@ -87,6 +89,12 @@ def test_ranks_whose_heads_end_inside_a_group_agree_too(tmp_path, device, scheme
         tmp_path, "qwen3", quantization=SCHEMES[scheme], num_attention_heads=6, dtype="bfloat16"
     )
     assert_agrees(checkpoint, **ranks_on(device, 2))
+
+
+def test_a_hybrid_in_fp8_agrees_too(tmp_path, device):
+    quantization = replace(BLOCKS, dense=("lm_head", "in_proj_a", "in_proj_b"))
+    checkpoint = write_hybrid(tmp_path, quantization=quantization, num_hidden_layers=2, full_attention_interval=2)
+    assert_agrees(checkpoint, device=device)
 
 
 def test_a_converted_folder_holds_fp8_under_a_kind_of_its_own(tmp_path):

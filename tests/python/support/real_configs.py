@@ -12,8 +12,39 @@ _QWEN3_32B = _QWEN3 | {
     "num_key_value_heads": 8,
 }
 _AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
+_QWEN3_5 = {
+    "dtype": "bfloat16",
+    "vocab_size": 248320,
+    "max_position_embeddings": 262144,
+    "rms_norm_eps": 1e-6,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    "full_attention_interval": 4,
+    "head_dim": 256,
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+_QWEN3_6_27B = {
+    "architectures": ["Qwen3_5ForConditionalGeneration"],
+    "model_type": "qwen3_5",
+    "tie_word_embeddings": False,
+    "text_config": _QWEN3_5
+    | {
+        "model_type": "qwen3_5_text",
+        "hidden_size": 5120,
+        "intermediate_size": 17408,
+        "num_hidden_layers": 64,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 4,
+        "linear_num_value_heads": 48,
+    },
+}
+_DENSE_IN_27B = ["visual", "linear_attn.in_proj_b", "linear_attn.in_proj_a", "model.layers.0.", "mtp"]
+_DENSE_IN_27B += ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]
 
 CONFIGS = {
+    "Qwen3.6-27B-AWQ": _QWEN3_6_27B | {"quantization_config": _AWQ | {"modules_to_not_convert": _DENSE_IN_27B}},
     "Qwen3-32B": _QWEN3_32B,
     "Qwen3-32B-AWQ": _QWEN3_32B | {"quantization_config": _AWQ},
 }
