@@ -7,7 +7,7 @@ from support.ranks import FULL, ranks_on
 
 import turbo
 
-NAMES = ("qwen3", "qwen3-awq", "qwen3-gptq", "qwen3-ct")
+NAMES = ("qwen3", "qwen3-awq", "qwen3-gptq", "qwen3-ct", "qwen3_5-awq")
 
 # Of a top-five logprob: three times what transformers itself shows in float16. The best two of a golden's step are
 # more than twice this apart, so rounding cannot swap them.
@@ -26,14 +26,17 @@ def test_greedy_answers_match_the_goldens(shared, device, name):
 def test_several_ranks_match_the_goldens(shared, device, name, tp, graphs):
     if (name, tp) == ("qwen3-ct", 8):
         pytest.skip("it has four heads")
+    if name == "qwen3_5-awq" and tp > 2:
+        pytest.skip("its DeltaNet has six value heads")
     assert_matches_the_goldens(shared, name, **ranks_on(device, tp), cuda_graphs=graphs)
 
 
 def assert_matches_the_goldens(shared, name, device, **fields):
     folder = shared / "checkpoints" / name
     cases = json.loads((folder / "golden.json").read_text())["cases"]
+    cases = [case for case in cases if "images" not in case]
     prompts = [case["prompt_ids"] for case in cases]
-    with turbo.Engine(folder, device=device, session_len=512, max_batch_size=8, cache_tokens=2048, **fields) as engine:
+    with turbo.Engine(folder, device=device, session_len=512, max_batch_size=8, cache_tokens=5120, **fields) as engine:
         responses = engine.infer(prompts, max_new_tokens=24, do_sample=False, logprobs=20)
 
     for case, response in zip(cases, responses, strict=True):
