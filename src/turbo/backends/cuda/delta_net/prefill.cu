@@ -360,7 +360,7 @@ __global__ void __launch_bounds__(kScanThreads) scan(const Layer layer, const Ro
 
 // A block for each value head and chunk. That of a sequence's last also saves the convolution's inputs: by now, the
 // first has read the old ones.
-__global__ void __launch_bounds__(kThreads) finish(const Layer layer, const Round round) {
+__global__ void __launch_bounds__(kThreads, 4) finish(const Layer layer, const Round round) {
   const Round::Place place = round.place(layer.sequences, blockIdx.y);
   const Head head(layer, place.sequence, blockIdx.x);
   const int count = head.sequence().token_count, tokens = count - place.offset;
