@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 # Kernels that must use tensor cores, by a part of their demangled names.
-FAMILIES = ["gemm<turbo::cuda::Streaming<", "gemm<turbo::cuda::Tiled<", "::gemm<", "decode", "prefill"]
+FAMILIES = ["gemm<turbo::cuda::Streaming<", "gemm<turbo::cuda::Tiled<", "::gemm<", "grouped_gemm<", "decode", "prefill"]
 FAMILIES += [f"delta_net::(anonymous namespace)::{kernel}" for kernel in ("prepare", "scan")]
 
 

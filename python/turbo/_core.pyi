@@ -55,6 +55,19 @@ class DeltaNetSpec:
 
 class FeedForwardSpec:
     def __init__(self, *, width: int, gate: ProjectionSpec, up: ProjectionSpec, down: ProjectionSpec) -> None: ...
+    @staticmethod
+    def of_experts(
+        shared: FeedForwardSpec | None,
+        *,
+        count: int,
+        chosen: int,
+        width: int,
+        normalize: bool,
+        router: ProjectionSpec,
+        gate_up: MatrixFormat,
+        down: MatrixFormat,
+        shared_gate: ProjectionSpec,
+    ) -> FeedForwardSpec: ...
 
 class LayerSpec:
     def __init__(self, mixer: AttentionSpec | DeltaNetSpec, feed_forward: FeedForwardSpec) -> None: ...

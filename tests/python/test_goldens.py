@@ -7,7 +7,7 @@ from support.ranks import FULL, ranks_on
 
 import turbo
 
-NAMES = ("qwen3", "qwen3-awq", "qwen3-gptq", "qwen3-ct", "qwen3_5-awq")
+NAMES = ("qwen3", "qwen3-awq", "qwen3-gptq", "qwen3-ct", "qwen3-moe", "qwen3_5-awq")
 
 # Of a top-five logprob: three times what transformers itself shows in float16. The best two of a golden's step are
 # more than twice this apart, so rounding cannot swap them.
@@ -24,7 +24,7 @@ def test_greedy_answers_match_the_goldens(shared, device, name):
 @pytest.mark.parametrize("tp", [2, 4, pytest.param(8, marks=FULL)])
 @pytest.mark.parametrize("name", NAMES)
 def test_several_ranks_match_the_goldens(shared, device, name, tp, graphs):
-    if (name, tp) == ("qwen3-ct", 8):
+    if name in ("qwen3-ct", "qwen3-moe") and tp == 8:
         pytest.skip("it has four heads")
     if name == "qwen3_5-awq" and tp > 2:
         pytest.skip("its DeltaNet has six value heads")

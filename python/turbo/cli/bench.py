@@ -2,15 +2,19 @@
 
 import argparse
 import dataclasses
+import math
 import random
 import statistics
 import time
+
+import numpy as np
 
 from turbo import _core
 from turbo._device import open_device
 from turbo._runtime import Runtime
 from turbo.cli.flags import add_engine_arguments, engine_config
 from turbo.config import EngineConfig
+from turbo.convert.spec import Experts, Slot
 from turbo.engine import Engine
 from turbo.errors import Error
 
@@ -76,10 +80,20 @@ def _time(engine: Engine, prompt: list[int], new_tokens: int) -> tuple[float, fl
 
 
 def _weight_bytes_read(runtime: Runtime, device: _core.DeviceDescription) -> int:
-    """A step reads all the weights but the input embedding, of which it takes a row: as much as a tied model holds."""
-    spec = runtime.spec
+    """A step reads all the weights but the input embedding, of which it takes a row: as much as a tied model holds.
+
+    Of a layer's experts it reads the chosen ones, and the router's rows for all.
+    """
+    layers, router_bytes = list(runtime.spec.layers), 0
+    for index, layer in enumerate(layers):
+        if isinstance(experts := layer.feed_forward, Experts):
+            layers[index] = dataclasses.replace(layer, feed_forward=dataclasses.replace(experts, count=experts.chosen))
+            others = Slot("", experts.count - experts.chosen, runtime.spec.hidden, experts.router, "")
+            router_bytes += sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in others.parts().values())
+    spec = dataclasses.replace(runtime.spec, layers=tuple(layers))
     if spec.head is not None:
         spec = dataclasses.replace(
             spec, embedding=dataclasses.replace(spec.head, bias=False, column_order=""), head=None
         )
-    return _core.make_plan(spec.to_core(runtime.token_limit, None), _core.Settings(), device).weights_bytes
+    plan = _core.make_plan(spec.to_core(runtime.token_limit, None), _core.Settings(), device)
+    return plan.weights_bytes + router_bytes

@@ -9,7 +9,18 @@ from turbo.convert.fields import Fields
 from turbo.convert.rope import KINDS, Rope, check_rope
 from turbo.convert.schemes import FORMATS
 from turbo.convert.sources import Source
-from turbo.convert.spec import FLOATS, GROUPS, Attention, DeltaNet, FeedForward, Layer, ModelSpec, Projection
+from turbo.convert.spec import (
+    FLOATS,
+    GROUPS,
+    MOST_EXPERTS,
+    Attention,
+    DeltaNet,
+    Experts,
+    FeedForward,
+    Layer,
+    ModelSpec,
+    Projection,
+)
 from turbo.convert.tensors import Checkpoint, Tensor, Weights
 from turbo.convert.workers import Array, Workers
 from turbo.errors import ModelError
@@ -209,7 +220,9 @@ def _read_delta_net(fields: Fields) -> DeltaNet:
     return DeltaNet(key_heads, value_heads, fields.integer("key_dim"), fields.integer("value_dim"), *matrices)
 
 
-def _feed_forward_json(feed_forward: FeedForward) -> dict[str, Any]:
+def _feed_forward_json(feed_forward: FeedForward | Experts) -> dict[str, Any]:
+    if isinstance(feed_forward, Experts):
+        return _experts_json(feed_forward)
     return {
         "kind": "swiglu",
         "width": feed_forward.width,
@@ -219,10 +232,49 @@ def _feed_forward_json(feed_forward: FeedForward) -> dict[str, Any]:
     }
 
 
-def _read_feed_forward(fields: Fields) -> FeedForward:
+def _read_feed_forward(fields: Fields) -> FeedForward | Experts:
+    return _read_experts(fields) if fields.choice("kind", ["swiglu", "experts"]) == "experts" else _read_swiglu(fields)
+
+
+def _read_swiglu(fields: Fields) -> FeedForward:
     fields.choice("kind", ["swiglu"])
     gate, up, down = (_read_projection(fields.object(key)) for key in ("gate", "up", "down"))
     return FeedForward(fields.integer("width"), gate, up, down)
+
+
+def _experts_json(experts: Experts) -> dict[str, Any]:
+    keys = {
+        "kind": "experts",
+        "count": experts.count,
+        "chosen": experts.chosen,
+        "width": experts.width,
+        "normalize": experts.normalize,
+        "router": _projection_json(experts.router),
+        "gate_up": _projection_json(experts.gate_up),
+        "down": _projection_json(experts.down),
+    }
+    if experts.shared:
+        keys |= {"shared": _feed_forward_json(experts.shared), "shared_gate": _projection_json(experts.shared_gate)}
+    return keys
+
+
+def _read_experts(fields: Fields) -> Experts:
+    router, gate_up, down = (_read_projection(fields.object(key)) for key in ("router", "gate_up", "down"))
+    for key, stored in (("gate_up", gate_up), ("down", down)):
+        if stored.bias or stored.column_order:
+            raise fields.unsupported(key, "experts without a bias or a column order")
+    count, shared = fields.integer("count", most=MOST_EXPERTS), "shared" in fields
+    return Experts(
+        count=count,
+        chosen=fields.integer("chosen", most=count),
+        width=fields.integer("width"),
+        normalize=fields.flag("normalize"),
+        router=router,
+        gate_up=gate_up,
+        down=down,
+        shared=_read_swiglu(fields.object("shared")) if shared else None,
+        shared_gate=_read_projection(fields.object("shared_gate")) if shared else router,
+    )
 
 
 def _projection_json(projection: Projection) -> dict[str, Any]:

@@ -75,12 +75,14 @@ class Fields:
     def texts(self, key: str) -> list[str]:
         return self._list(key, (str,), "a list of strings")
 
-    def token_ids(self, key: str) -> list[int]:
-        wanted = "a token id or a list of them"
-        ids = self._list(key, (int, float), wanted)
-        if any(token % 1 != 0 for token in ids):
+    def integers(self, key: str, wanted: str = "a list of whole numbers") -> list[int]:
+        values = self._list(key, (int, float), wanted)
+        if any(value % 1 != 0 for value in values):
             raise self._expected(key, wanted)
-        return [int(token) for token in ids]
+        return [int(value) for value in values]
+
+    def token_ids(self, key: str) -> list[int]:
+        return self.integers(key, "a token id or a list of them")
 
     def object(self, key: str) -> "Fields":
         value = self._get(key, {})

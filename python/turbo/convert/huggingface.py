@@ -48,9 +48,8 @@ class HuggingFaceModel:
         spec = padded_spec(self.dense_spec)
         if self.scheme is None:
             return spec
-        return spec.with_projections(
-            {slot.name: self.scheme.estimate(slot, *self._spellings(slot)) for slot in spec.slots()}
-        )
+        slots = (slot for slot in spec.slots() if not slot.expert)  # the first expert speaks for all
+        return spec.with_projections({slot.name: self.scheme.estimate(slot, *self._spellings(slot)) for slot in slots})
 
     def weight_files(self, source: Source) -> list[str]:
         name = _choose_weights(source.names)
@@ -72,6 +71,8 @@ class HuggingFaceModel:
             if matrix.column_order is not None:
                 if slot.name == "embedding":
                     raise checkpoint.error(origins[slot.name].module, "an embedding in act-order is not supported")
+                if slot.expert is not None:
+                    raise checkpoint.error(origins[slot.name].module, "experts in act-order are not supported")
                 name = orders.setdefault((slot.input, matrix.column_order.tobytes()), f"{slot.name}.column_order")
                 tensors[name] = Tensor.of(matrix.column_order)
                 projections[slot.name] = replace(matrix.projection, column_order=name)
@@ -81,7 +82,11 @@ class HuggingFaceModel:
         if unused := [name for name in checkpoint.unused() if not name.endswith(needless)]:
             others = f", nor for {len(unused) - 1} more" if len(unused) > 1 else ""
             raise checkpoint.error(unused[0], f"the model in config.json has no place for this tensor{others}")
-        return padded_weights(Weights(spec.with_projections(projections), tensors))
+        spec = spec.with_projections(projections)
+        if odd := next((slot for slot in spec.slots() if slot.projection != projections[slot.name]), None):
+            problem = "it is not stored like the first expert of its layer: all need one type and one quantisation"
+            raise checkpoint.error(origins[odd.name].module, problem)
+        return padded_weights(Weights(spec, tensors))
 
     def _spellings(self, slot: Slot) -> tuple[str, str]:
         """A quantiser's list of dense modules may have either, whichever the tensors have."""
@@ -128,6 +133,9 @@ def _choose_weights(names: Collection[str]) -> str | None:
 
 
 def _read_slot(reader: MatrixReader, slot: Slot, origin: Origin) -> Matrix:
+    if origin.stack and origin.stack.name in reader.checkpoint:
+        stack = reader.checkpoint.expect(origin.stack.name, origin.stack.shape, FLOATS)
+        return Matrix(Projection(stack.dtype), {"weight": stack.rows(origin.stack_row, slot.rows)})
     matrix = reader.read(origin.module, origin.stored_rows or slot.rows, slot.columns, slot.projection.bias)
     if origin.rows is None:
         return matrix

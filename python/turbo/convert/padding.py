@@ -4,16 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from turbo.convert.spec import COLUMN_MULTIPLE, ModelSpec
+from turbo.convert.spec import COLUMN_MULTIPLE, Experts, FeedForward, ModelSpec
 from turbo.convert.tensors import Tensor, Weights
 
 
 def padded_spec(spec: ModelSpec) -> ModelSpec:
-    layers = []
-    for layer in spec.layers:
-        width = layer.feed_forward.width + -layer.feed_forward.width % COLUMN_MULTIPLE
-        layers.append(replace(layer, feed_forward=replace(layer.feed_forward, width=width)))
-    return replace(spec, layers=tuple(layers))
+    return replace(
+        spec, layers=tuple(replace(layer, feed_forward=_widened(layer.feed_forward)) for layer in spec.layers)
+    )
 
 
 def padded_weights(weights: Weights) -> Weights:
@@ -26,6 +24,15 @@ def padded_weights(weights: Weights) -> Weights:
             name = f"{slot.name}.{part}"
             tensors[name] = _padded(tensors[name], shape)
     return Weights(spec, tensors)
+
+
+def _widened(block: FeedForward | Experts) -> FeedForward | Experts:
+    def whole(width: int) -> int:
+        return width + -width % COLUMN_MULTIPLE
+
+    if isinstance(block, Experts) and block.shared:
+        block = replace(block, shared=replace(block.shared, width=whole(block.shared.width)))
+    return replace(block, width=whole(block.width))
 
 
 def _padded(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -27,7 +27,7 @@ class Scheme:
     def estimate(self, slot: Slot, *modules: str) -> Projection:
         """How a matrix is likely to be stored, given the names that its module may go by."""
         group = engine_group(self.group or slot.columns, slot.columns)
-        dense = slot.name == "embedding" or (slot.name == "head" and not self.head)
+        dense = slot.name == "embedding" or slot.stays_dense or (slot.name == "head" and not self.head)
         if dense or group is None or any(re.search(pattern, module) for pattern in self.dense for module in modules):
             return slot.projection
         return replace(slot.projection, bits=self.bits, group=group, zeros=not self.symmetric, fp8=self.fp8)

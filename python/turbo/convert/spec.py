@@ -13,6 +13,7 @@ COLUMN_MULTIPLE = 8  # of every matrix, and of a head
 LARGEST_HEAD = 256
 LARGEST_DELTA_NET_HEAD = 128
 TAPS = 4  # of DeltaNet's convolution
+MOST_EXPERTS = 1024
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,14 @@ class FeedForward:
     up: Projection
     down: Projection
 
+    def slots(self, name: str, hidden: int) -> Iterator["Slot"]:
+        yield Slot(f"{name}.gate", self.width, hidden, self.gate, name)
+        yield Slot(f"{name}.up", self.width, hidden, self.up, name)
+        yield Slot(f"{name}.down", hidden, self.width, self.down, f"{name}.down")
+
+    def with_projections(self, name: str, by_slot: Mapping[str, Projection]) -> "FeedForward":
+        return FeedForward(self.width, *(by_slot[f"{name}.{part}"] for part in ("gate", "up", "down")))
+
     def to_core(self) -> "_core.FeedForwardSpec":
         return _core.FeedForwardSpec(
             width=self.width, gate=self.gate.to_core(), up=self.up.to_core(), down=self.down.to_core()
@@ -147,9 +156,59 @@ class FeedForward:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """Feed-forward blocks that are all stored alike, of which a router chooses some for each token."""
+
+    count: int
+    chosen: int
+    width: int
+    normalize: bool  # the chosen experts' weights add up to 1
+    router: Projection
+    gate_up: Projection
+    down: Projection
+    shared: FeedForward | None  # an expert that every token takes
+    shared_gate: Projection  # whose sigmoid weighs that one
+
+    def slots(self, name: str, hidden: int) -> Iterator["Slot"]:
+        yield Slot(f"{name}.router", self.count, hidden, self.router, name, stays_dense=True)
+        if self.shared:
+            yield Slot(f"{name}.shared_gate", 1, hidden, self.shared_gate, name, stays_dense=True)
+            yield from self.shared.slots(f"{name}.shared", hidden)
+        for expert in range(self.count):
+            gate, up, down = (f"{name}.experts.{part}.{expert}" for part in ("gate", "up", "down"))
+            yield Slot(gate, self.width, hidden, self.gate_up, name, expert=expert)
+            yield Slot(up, self.width, hidden, self.gate_up, name, expert=expert)
+            yield Slot(down, hidden, self.width, self.down, down, expert=expert)
+
+    def with_projections(self, name: str, by_slot: Mapping[str, Projection]) -> "Experts":
+        """The first expert speaks for all."""
+        return replace(
+            self,
+            router=by_slot[f"{name}.router"],
+            gate_up=by_slot[f"{name}.experts.gate.0"],
+            down=by_slot[f"{name}.experts.down.0"],
+            shared=self.shared and self.shared.with_projections(f"{name}.shared", by_slot),
+            shared_gate=by_slot[f"{name}.shared_gate" if self.shared else f"{name}.router"],
+        )
+
+    def to_core(self) -> "_core.FeedForwardSpec":
+        return _core.FeedForwardSpec.of_experts(
+            self.shared.to_core() if self.shared else None,
+            count=self.count,
+            chosen=self.chosen,
+            width=self.width,
+            normalize=self.normalize,
+            router=self.router.to_core(),
+            gate_up=self.gate_up.core_format(),
+            down=self.down.core_format(),
+            shared_gate=self.shared_gate.to_core(),
+        )
+
+
+@dataclass(frozen=True)
 class Layer:
     mixer: Attention | DeltaNet
-    feed_forward: FeedForward
+    feed_forward: FeedForward | Experts
 
 
 @dataclass(frozen=True)
@@ -162,6 +221,7 @@ class Slot:
     projection: Projection
     input: str  # equal for matrices that multiply the same activations
     stays_dense: bool = False  # when turbo quantises the model: it is small, and sensitive to rounding
+    expert: int | None = None  # which of a layer's experts it belongs to
 
     def parts(self) -> dict[str, tuple[tuple[int, int], str]]:
         """The shape and type of each tensor that holds the matrix, without its bias."""
@@ -189,10 +249,7 @@ class ModelSpec:
         yield Slot("embedding", self.vocabulary, hidden, self.embedding, "embedding")
         for index, layer in enumerate(self.layers):
             yield from layer.mixer.slots(f"layers.{index}.{layer.mixer.NAME}", hidden)
-            feed_forward, name = layer.feed_forward, f"layers.{index}.feed_forward"
-            yield Slot(f"{name}.gate", feed_forward.width, hidden, feed_forward.gate, name)
-            yield Slot(f"{name}.up", feed_forward.width, hidden, feed_forward.up, name)
-            yield Slot(f"{name}.down", hidden, feed_forward.width, feed_forward.down, f"{name}.down")
+            yield from layer.feed_forward.slots(f"layers.{index}.feed_forward", hidden)
         if self.head is not None:
             yield Slot("head", self.vocabulary, hidden, self.head, "head")
 
@@ -217,8 +274,8 @@ class ModelSpec:
         layers = []
         for index, layer in enumerate(self.layers):
             mixer = layer.mixer.with_projections(f"layers.{index}.{layer.mixer.NAME}", by_slot)
-            gate, up, down = (by_slot[f"layers.{index}.feed_forward.{part}"] for part in ("gate", "up", "down"))
-            layers.append(Layer(mixer, FeedForward(layer.feed_forward.width, gate, up, down)))
+            feed_forward = layer.feed_forward.with_projections(f"layers.{index}.feed_forward", by_slot)
+            layers.append(Layer(mixer, feed_forward))
         return replace(self, embedding=by_slot["embedding"], head=by_slot.get("head"), layers=tuple(layers))
 
     def to_core(self, token_limit: int, session_len: int | None) -> "_core.ModelSpec":

@@ -5,6 +5,7 @@ shrank.
 """
 
 import json
+import math
 import os
 import pickle
 import zipfile
@@ -75,7 +76,8 @@ class _File:
     workers: Workers
 
     def tensor(self, name: str, dtype: str, shape: tuple[int, ...], offset: int) -> Tensor:
-        return Tensor(dtype, shape, partial(self._read, name, dtype, shape, offset))
+        read_part = partial(self._read, name, dtype, offset)
+        return Tensor(dtype, shape, partial(read_part, 0, shape), read_part)
 
     def check_finite(self, name: str, values: Array) -> None:
         if values.dtype.name == "float8_e8m0fnu":
@@ -83,12 +85,12 @@ class _File:
         if values.dtype.name in FLOATS and not _core.all_finite(values):
             raise ModelError(f"{name}: it holds a NaN or an infinity (in {self.path})")
 
-    def _read(self, name: str, dtype: str, shape: tuple[int, ...], offset: int) -> Array:
+    def _read(self, name: str, dtype: str, offset: int, first: int, shape: tuple[int, ...]) -> Array:
         array = self.workers.empty(shape, dtype)
         flat = array.reshape(-1)
 
         def read_part(part: slice) -> None:
-            self._fill(flat[part].view(np.uint8).data, offset + part.start * flat.itemsize)
+            self._fill(flat[part].view(np.uint8).data, offset + (first + part.start) * flat.itemsize)
             self.check_finite(name, flat[part])
 
         self.workers.split(flat.size, flat.nbytes, read_part)
@@ -150,17 +152,20 @@ def _read_pickle(file: _File) -> dict[str, Tensor]:
             name: file.tensor(name, _dtype(value), tuple(value.shape), offsets[name]) for name, value in located.items()
         }
 
-    def read(name: str, value: Any) -> Array:
+    def read(name: str, value: Any, first: int, shape: tuple[int, ...]) -> Array:
         import torch
 
-        array: Array = value.detach().reshape(-1).clone().view(torch.uint8).numpy().view(_dtype(value))
+        part = value.detach().reshape(-1)[first : first + math.prod(shape)]
+        array: Array = part.clone().view(torch.uint8).numpy().view(_dtype(value))
         file.check_finite(name, array)
-        return array.reshape(value.shape)
+        return array.reshape(shape)
+
+    def tensor(name: str, value: Any) -> Tensor:
+        shape, read_part = tuple(value.shape), partial(read, name, value)
+        return Tensor(_dtype(value), shape, partial(read_part, 0, shape), read_part)
 
     loaded = _torch_load(file.path, map_location="cpu", mmap=plain)
-    return {
-        name: Tensor(_dtype(value), tuple(value.shape), partial(read, name, value)) for name, value in loaded.items()
-    }
+    return {name: tensor(name, value) for name, value in loaded.items()}
 
 
 def _is_plain_archive(path: Path) -> bool:

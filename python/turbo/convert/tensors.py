@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,8 @@ class Tensor:
     dtype: str
     shape: tuple[int, ...]
     read: Callable[[], Array]  # C-contiguous
+    # Of a tensor in a file: reads only enough for a shape, from some element on.
+    read_part: Callable[[int, tuple[int, ...]], Array] | None = None
 
     @classmethod
     def of(cls, array: Array) -> "Tensor":
@@ -32,6 +35,12 @@ class Tensor:
 
     def then(self, convert: Callable[[Array], Array], shape: tuple[int, ...], dtype: str | None = None) -> "Tensor":
         return Tensor(dtype or self.dtype, shape, lambda: convert(self.read()))
+
+    def rows(self, first: int, count: int) -> "Tensor":
+        """Some rows of a tensor in a file, counted through all its axes but the last. No others are read."""
+        assert self.read_part
+        shape = (count, self.shape[-1])
+        return Tensor(self.dtype, shape, partial(self.read_part, first * self.shape[-1], shape))
 
     def take(self, indices: Array, axis: int) -> "Tensor":
         shape = (*self.shape[:axis], len(indices), *self.shape[axis + 1 :])

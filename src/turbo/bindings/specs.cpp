@@ -62,6 +62,20 @@ FeedForwardSpec make_feed_forward(const py::kwargs& fields) {
   return spec;
 }
 
+FeedForwardSpec make_experts(const std::optional<FeedForwardSpec>& shared, const py::kwargs& fields) {
+  FeedForwardSpec spec = shared.value_or(FeedForwardSpec{});
+  ExpertsSpec& experts = spec.experts.emplace();
+  read(fields, "count", experts.count);
+  read(fields, "chosen", experts.chosen);
+  read(fields, "width", experts.width);
+  read(fields, "normalize", experts.normalize);
+  read(fields, "router", experts.router);
+  read(fields, "gate_up", experts.gate_up);
+  read(fields, "down", experts.down);
+  read(fields, "shared_gate", experts.shared_gate);
+  return spec;
+}
+
 ModelSpec make_model(const py::kwargs& fields) {
   ModelSpec spec;
   read(fields, "vocabulary", spec.vocabulary);
@@ -87,7 +101,9 @@ void bind_specs(py::module_& module) {
       .def(py::init<MatrixFormat, bool, std::string>(), "format"_a, "bias"_a = false, "column_order"_a = "");
   py::class_<AttentionSpec>(module, "AttentionSpec").def(py::init(&make_attention));
   py::class_<DeltaNetSpec>(module, "DeltaNetSpec").def(py::init(&make_delta_net));
-  py::class_<FeedForwardSpec>(module, "FeedForwardSpec").def(py::init(&make_feed_forward));
+  py::class_<FeedForwardSpec>(module, "FeedForwardSpec")
+      .def(py::init(&make_feed_forward))
+      .def_static("of_experts", &make_experts, "shared"_a);
   py::class_<LayerSpec>(module, "LayerSpec").def(py::init<MixerSpec, FeedForwardSpec>(), "mixer"_a, "feed_forward"_a);
   py::class_<ModelSpec>(module, "ModelSpec").def(py::init(&make_model));
 }

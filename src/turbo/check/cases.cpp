@@ -20,7 +20,8 @@ OpLimits covering(const std::vector<Comparison>& comparisons) {
   OpLimits all;
   for (const auto field :
        {&OpLimits::tokens, &OpLimits::sequences, &OpLimits::context, &OpLimits::heads, &OpLimits::head_dim,
-        &OpLimits::recurrent_heads, &OpLimits::vocabulary, &OpLimits::matrix_columns, &OpLimits::quantized_elements}) {
+        &OpLimits::recurrent_heads, &OpLimits::vocabulary, &OpLimits::matrix_columns, &OpLimits::quantized_elements,
+        &OpLimits::chosen_experts, &OpLimits::expert_inputs, &OpLimits::expert_width}) {
     for (const Comparison& comparison : comparisons) all.*field = std::max(all.*field, comparison.limits.*field);
   }
   return all;
@@ -54,6 +55,7 @@ Case case_of(const MatrixCase& spec) { return make_case<EmbedCheck>("Embed", spe
 Case case_of(const NormCase& spec) { return make_case<NormCheck>("RmsNorm", spec); }
 Case case_of(const GatherCase& spec) { return make_case<GatherCheck>("GatherColumns", spec); }
 Case case_of(const LinearCase& spec) { return make_case("Linear", spec, &LinearCheck::run_every_variant); }
+Case case_of(const ExpertsCase& spec) { return make_case<ExpertsCheck>("MixExperts", spec); }
 Case case_of(const ScaleCase& spec) { return make_case<ScaleCheck>("Scale", spec); }
 Case case_of(const AttentionCase& spec) { return make_case<AttentionCheck>("RopeAndCache, Attention", spec); }
 Case case_of(const GateCase& spec) { return make_case<GateCheck>("SigmoidGate", spec); }
@@ -72,6 +74,7 @@ std::vector<Case> all_cases(BackendKind kind) {
   add(gather_cases());
   add(linear_cases());
   add(variant_cases());
+  add(experts_cases());
   add(scale_cases());
   add(attention_cases());
   add(gate_cases());

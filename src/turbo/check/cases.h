@@ -9,6 +9,7 @@
 #include "turbo/check/attention.h"
 #include "turbo/check/copy.h"
 #include "turbo/check/delta_net.h"
+#include "turbo/check/experts.h"
 #include "turbo/check/linear.h"
 #include "turbo/check/norm.h"
 #include "turbo/check/sample.h"
@@ -42,6 +43,7 @@ Case case_of(const MatrixCase& spec);  // of Embed
 Case case_of(const NormCase& spec);
 Case case_of(const GatherCase& spec);
 Case case_of(const LinearCase& spec);
+Case case_of(const ExpertsCase& spec);
 Case case_of(const ScaleCase& spec);
 Case case_of(const AttentionCase& spec);
 Case case_of(const GateCase& spec);

@@ -20,15 +20,14 @@ DType dtype_of(Output output, DType act) {
   return output == Output::logits || output == Output::add ? DType::f32 : act;
 }
 
-// The error in silu(gate) * up, from those in its arguments and from an fp32 exponential.
+}  // namespace
+
 double swiglu_error(double gate, double gate_error, double up, double up_error) {
   constexpr double kSteepestSilu = 1.1;
   const double silu = std::abs(gate / (1 + std::exp(-gate)));
   const double silu_error = kSteepestSilu * gate_error + silu * (16 + 4 * std::abs(gate)) * kUnitF32 + 1e-30;
   return silu_error * (std::abs(up) + up_error) + silu * up_error;
 }
-
-}  // namespace
 
 std::string name_of(const LinearCase& spec) {
   constexpr const char* kOutputs[] = {"store", "logits", "add", "swiglu", "swiglu_onto"};

@@ -26,6 +26,9 @@ std::vector<LinearCase> linear_cases();
 // Between them, these have every kernel of every format among their variants.
 std::vector<LinearCase> variant_cases();
 
+// The error in silu(gate) * up, from those in its arguments and from an fp32 exponential.
+double swiglu_error(double gate, double gate_error, double up, double up_error);
+
 // Except for logits, the output is some columns of a wider table, whose other columns must not change.
 class LinearCheck {
  public:

@@ -34,15 +34,18 @@ std::vector<FormatUse> format_uses(const ModelSpec& spec, const Plan& plan) {
   };
   const Output onto_residual = plan.tp == 1 ? Output::add : Output::store;
   for (auto [mixer, feed_forward] : spec.layers) {
-    const auto& [width, gate, up, down] = feed_forward;
+    const auto& [width, gate, up, down, experts] = feed_forward;
     const bool fused = gate.format == up.format && gate.column_order == up.column_order;
     const std::vector<MixerMatrix> matrices = matrices_of(mixer, spec.hidden);
     for (const MixerMatrix& matrix : matrices) {
       add(*matrix.projection, &matrix == &matrices.back() ? onto_residual : Output::store, plan.step_tokens);
     }
+    if (experts) add(experts->router, Output::logits, plan.step_tokens);
+    if (width == 0) continue;
+    if (experts) add(experts->shared_gate, Output::logits, plan.step_tokens);
     add(gate, fused ? Output::swiglu : Output::store, plan.step_tokens);
     add(up, fused ? Output::swiglu : Output::swiglu_onto, plan.step_tokens);
-    add(down, onto_residual, plan.step_tokens);
+    add(down, experts ? Output::logits : onto_residual, plan.step_tokens);
   }
   add(spec.tied ? ProjectionSpec{spec.embedding, false, ""} : spec.head, Output::logits, plan.max_batch_size);
   return uses;
@@ -62,6 +65,23 @@ void add_products(std::vector<Case>& cases, const FormatUse& use, BackendKind ki
     const Output output = outputs[index % outputs.size()];
     const MatrixCase matrix{shape, use.bias, output == Output::swiglu ? Parts::interleaved : Parts::whole};
     cases.push_back(case_of(LinearCase{token_counts[index % token_counts.size()], matrix, output}));
+  }
+}
+
+// A few narrow experts stand for all. A card adds the terms of a few tokens in one way, and of more in another.
+void add_experts(std::vector<Case>& cases, const ModelSpec& spec, const Plan& plan) {
+  std::set<std::string> seen;
+  for (const LayerSpec& layer : spec.layers) {
+    const std::optional<ExpertsSpec>& experts = layer.feed_forward.experts;
+    if (!experts) continue;
+    const int width = static_cast<int>(column_unit(experts->down));
+    for (const int tokens : {2, 13}) {
+      ExpertsCase mixture{tokens, 3, 2, 128, width, experts->gate_up, experts->down};
+      mixture.normalize = experts->normalize;
+      mixture.shared = layer.feed_forward.width > 0;
+      mixture.as_term = plan.tp > 1;
+      if (seen.insert(name_of(mixture)).second) cases.push_back(case_of(mixture));
+    }
   }
 }
 
@@ -122,6 +142,7 @@ std::vector<Case> start_up_cases(const ModelSpec& spec, const Plan& plan, Backen
     cases.push_back(case_of(ScaleCase{3, 257, false, true}));  // what the ranks have summed
     cases.push_back(case_of(ScaleCase{3, 257, true, false}));  // their logits
   }
+  add_experts(cases, spec, plan);
   add_attention(cases, spec, plan);
   if (std::any_of(spec.layers.begin(), spec.layers.end(), gates_attention)) cases.push_back(case_of(GateCase{5, 264}));
   add_delta_net(cases, spec, plan);

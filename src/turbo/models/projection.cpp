@@ -1,11 +1,6 @@
 #include "turbo/models/projection.h"
 
 namespace turbo {
-namespace {
-
-// Terms travel in fp16, and some models' outputs pass its 65,504. Scaled by this, each term and each sum of terms may
-// reach 8 million, and the smallest are still kept to within 4e-6.
-constexpr float kTermScale = 0x1p-7f;
 
 StoredMatrix by_input(const Builder& builder, std::string name, const ProjectionSpec& spec, int64_t columns,
                       Range inputs, bool picked) {
@@ -16,8 +11,6 @@ StoredMatrix by_input(const Builder& builder, std::string name, const Projection
   matrix.picked = picked;
   return matrix;
 }
-
-}  // namespace
 
 StoredMatrix by_output(std::string name, const ProjectionSpec& spec, int64_t rows, int64_t columns, Range outputs) {
   const MatrixShape shape{rows, columns, spec.format};
@@ -71,11 +64,9 @@ OutputProjection::OutputProjection(Builder& builder, std::string name, const Pro
       term_(builder, {by_input(builder, std::move(name), spec, columns, inputs, picked)}) {}
 
 void OutputProjection::add_to(const Tensor& residual, const Tensor& x, const Pass& pass, float input_scale) const {
-  if (alone_) return term_.run(pass, x, Epilogue::add, residual, input_scale);
-  const Tensor term = pass.activations.normed.first_rows(x.rows);
-  term_.run(pass, x, Epilogue::store, term, input_scale * kTermScale);
-  pass.all_reduce(term);
-  pass.run(Scale{term, 1 / kTermScale, true, residual});
+  add_terms(residual, pass, alone_, [&](Epilogue epilogue, const Tensor& out, float scale) {
+    term_.run(pass, x, epilogue, out, input_scale * scale);
+  });
 }
 
 OutputProjection heads_output(Builder& builder, std::string name, const ProjectionSpec& spec, int64_t columns,

@@ -10,6 +10,10 @@ namespace turbo {
 // The rank has the whole input, and computes `outputs` of the rows.
 StoredMatrix by_output(std::string name, const ProjectionSpec& spec, int64_t rows, int64_t columns, Range outputs);
 
+// The rank has `inputs` of the columns, and computes their term of the residual. For `picked`, see StoredMatrix.
+StoredMatrix by_input(const Builder& builder, std::string name, const ProjectionSpec& spec, int64_t columns,
+                      Range inputs, bool picked);
+
 bool can_fuse(const StoredMatrix& first, const StoredMatrix& second);
 
 // The products of one input with some matrices, side by side. Neighbours that are stored alike become one product.
@@ -35,6 +39,20 @@ class Projection {
   std::vector<Product> products_;
 };
 
+// Terms travel in fp16, and some models' outputs pass its 65,504. Scaled by this, each term and each sum of terms may
+// reach 8 million, and the smallest are still kept to within 4e-6.
+inline constexpr float kTermScale = 0x1p-7f;
+
+// residual += the sum of all ranks' terms. compute(epilogue, out, scale) adds or stores this rank's, times `scale`.
+template <class Compute>
+void add_terms(const Tensor& residual, const Pass& pass, bool alone, const Compute& compute) {
+  if (alone) return compute(Epilogue::add, residual, 1.f);
+  const Tensor term = pass.activations.normed.first_rows(residual.rows);
+  compute(Epilogue::store, term, kTermScale);
+  pass.all_reduce(term);
+  pass.run(Scale{term, 1 / kTermScale, true, residual});
+}
+
 // The projection that ends a sublayer. A rank has some of its inputs, and computes their term of every output.
 class OutputProjection {
  public:
@@ -44,6 +62,8 @@ class OutputProjection {
 
   // residual += the sum of all ranks' terms.
   void add_to(const Tensor& residual, const Tensor& x, const Pass& pass, float input_scale = 1) const;
+
+  const Projection& term() const { return term_; }
 
  private:
   bool alone_;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "turbo/core/error.h"
+#include "turbo/ops/experts.h"
 #include "turbo/ops/validate.h"
 
 namespace turbo {
@@ -12,6 +13,7 @@ namespace {
 // Far beyond any real model, and small enough that no size made from them overflows 64 bits.
 constexpr int64_t kMaxVocabulary = 1 << 20;
 constexpr int64_t kMaxWidth = 1 << 20;
+constexpr int64_t kMaxExpertWidth = 1 << 16;  // so that all the experts' rows can be counted in 32 bits
 constexpr int64_t kMaxHeads = 1024;
 constexpr int64_t kMaxLayers = 1024;
 
@@ -53,11 +55,27 @@ void validate_mixer(const std::string& layer, MixerSpec mixer, const ModelSpec& 
   }
 }
 
-void validate_feed_forward(const std::string& name, const FeedForwardSpec& spec, const ModelSpec& model) {
+void validate_block(const std::string& name, const FeedForwardSpec& spec, const ModelSpec& model) {
   validate_size(name + ".width", spec.width, kMaxWidth, 8);
   validate_shape(name + ".gate", {spec.width, model.hidden, spec.gate.format});
   validate_shape(name + ".up", {spec.width, model.hidden, spec.up.format});
   validate_shape(name + ".down", {model.hidden, spec.width, spec.down.format});
+}
+
+void validate_feed_forward(const std::string& name, const FeedForwardSpec& spec, const ModelSpec& model) {
+  if (!spec.experts) return validate_block(name, spec, model);
+  const ExpertsSpec& experts = *spec.experts;
+  validate_size(name + ".experts", experts.count, kMaxExperts);
+  validate_size(name + ".chosen", experts.chosen, experts.count);
+  validate_size(name + ".width", experts.width, kMaxExpertWidth, 8);
+  validate_size("hidden, in a model with experts", model.hidden, kMaxExpertWidth);
+  validate_shape(name + ".router", {experts.count, model.hidden, experts.router.format});
+  validate_shape(name + ".gate_up", {experts.width, model.hidden, experts.gate_up});
+  validate_shape(name + ".down", {model.hidden, experts.width, experts.down});
+  if (spec.width == 0) return;
+  validate_block(name + ".shared", spec, model);
+  require<ModelError>(!spec.down.bias, name, ".shared.down: a shared expert has no bias");
+  validate_shape(name + ".shared_gate", {1, model.hidden, experts.shared_gate.format});
 }
 
 }  // namespace

@@ -37,9 +37,22 @@ struct DeltaNetSpec {
 
 using MixerSpec = std::variant<AttentionSpec, DeltaNetSpec>;
 
-struct FeedForwardSpec {
+// Feed-forward blocks of one shape and format, of which a router chooses some for each token.
+struct ExpertsSpec {
+  int count = 0;
+  int chosen = 0;
   int width = 0;
+  bool normalize = false;  // the chosen experts' weights add up to 1
+  ProjectionSpec router;
+  MatrixFormat gate_up, down;
+  ProjectionSpec shared_gate;  // one row, whose sigmoid weighs the shared expert, if there is one
+};
+
+// A dense block, or experts. If it has both, the block is the expert that all tokens share.
+struct FeedForwardSpec {
+  int width = 0;  // 0 for no dense block
   ProjectionSpec gate, up, down;
+  std::optional<ExpertsSpec> experts = std::nullopt;
 };
 
 struct LayerSpec {

@@ -1,5 +1,6 @@
 #include "turbo/models/weight_loader.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "turbo/core/error.h"
@@ -11,10 +12,14 @@ Matrix WeightLoader::matrix(const FusedMatrix& fused) {
   const StoredMatrix& first = fused.parts.front();
   Matrix matrix = backend_.create_matrix(first.name, fused.shape(), first.looked_up ? looked_up_ : Memory::device);
   const bool interleaved = fused.fusion == Fusion::interleaved;
-  int64_t first_row = 0;
-  for (const StoredMatrix& part : fused.parts) {
-    write(matrix, part, first_row, interleaved ? fused.parts.size() : 1);
-    first_row += interleaved ? 1 : part.cut.rows.count;
+  const int copies = std::max(fused.experts, 1);
+  for (int copy = 0; copy < copies; ++copy) {
+    int64_t first_row = matrix.shape.rows / copies * copy;
+    for (StoredMatrix part : fused.parts) {
+      if (fused.experts > 0) part.name += concat(".", copy);
+      write(matrix, part, first_row, interleaved ? fused.parts.size() : 1);
+      first_row += interleaved ? 1 : part.cut.rows.count;
+    }
   }
   return matrix;
 }

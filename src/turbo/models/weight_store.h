@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "turbo/ops/experts.h"
 #include "turbo/ops/footprint.h"
 #include "turbo/weights/slice.h"
 
@@ -40,11 +41,14 @@ enum class Fusion { stacked, interleaved };
 struct FusedMatrix {
   std::vector<StoredMatrix> parts;
   Fusion fusion = Fusion::stacked;
+  // If not 0, the parts are stored once for each expert, as `name`.0 and so on, and lie as MixExperts wants them.
+  int experts = 0;
 
   MatrixShape shape() const {
     MatrixShape fused = parts.front().kept_shape();
     fused.rows = 0;
     for (const StoredMatrix& part : parts) fused.rows += part.cut.rows.count;
+    if (experts > 0) fused.rows = experts * expert_stride(fused.rows);
     return fused;
   }
 };

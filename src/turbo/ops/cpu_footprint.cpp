@@ -2,6 +2,7 @@
 
 #include "turbo/core/math.h"
 #include "turbo/ops/cpu_layout.h"
+#include "turbo/ops/experts.h"
 #include "turbo/ops/footprint.h"
 
 namespace turbo {
@@ -44,7 +45,9 @@ int64_t scratch_bytes(const OpLimits& limits) {
       std::min(limits.sequences, kSplitSequences) * limits.heads * ceil_div(limits.context, kSpanTokens);
   const int64_t attention_bytes = spans * span_bytes(round_up(limits.head_dim, kPanelRows));
   const int64_t sample_bytes = std::max(limits.threads, 1) * kSampleScratchRows * limits.vocabulary * sizeof(float);
-  return std::max({attention_bytes, sample_bytes, int64_t{1}});
+  const ExpertScratch experts(std::min(limits.tokens, kCpuExpertTokens) * limits.chosen_experts, limits.expert_inputs,
+                              limits.expert_width, sizeof(float));
+  return std::max({attention_bytes, sample_bytes, experts.bytes, int64_t{1}});
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "turbo/ops/cuda_layout.h"
+#include "turbo/ops/experts.h"
 #include "turbo/ops/footprint.h"
 
 namespace turbo {
@@ -22,7 +23,9 @@ int64_t scratch_bytes(const OpLimits& limits) {
   using Chunks = CudaDeltaNetLayout;
   const int64_t recurrence = std::min<int64_t>(Chunks::chunks(limits.tokens, limits.sequences), Chunks::kRoundChunks) *
                              limits.recurrent_heads * Chunks::kChunkBytes;
-  return std::max({attention, recurrence, sampling, expanded});
+  const ExpertScratch experts(std::min(limits.tokens, kCudaExpertTokens) * limits.chosen_experts, limits.expert_inputs,
+                              limits.expert_width, size_of(DType::f16));
+  return std::max({attention, recurrence, sampling, expanded, experts.bytes});
 }
 
 }  // namespace

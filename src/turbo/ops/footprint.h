@@ -23,6 +23,9 @@ struct OpLimits {
   int64_t quantized_elements = 0;  // rows * columns of the largest quantised matrix
   int threads = 1;                 // of the CPU back end
   int64_t recurrent_heads = 0;     // DeltaNet's value heads
+  int64_t chosen_experts = 0;      // for one token
+  int64_t expert_inputs = 0;
+  int64_t expert_width = 0;
 };
 
 struct Footprint {

@@ -71,6 +71,26 @@ struct Linear {
   float output_scale = 1;
 };
 
+// A mixture of experts. A token takes the `chosen` experts with the highest scores, the lowest index breaking ties.
+// Their weights are the softmax of all its scores, or with `normalize`, of the chosen ones alone. Then
+//   y = the sum of weight * down(silu(gate(x)) * up(x)), from the best expert down, + sigmoid(shared_score) * shared.
+// If any of a token's scores is not finite, all of its y is NaN, and no other token is affected.
+struct MixExperts {
+  Tensor x;       // [tokens, hidden] act
+  Tensor scores;  // [tokens, experts] f32, strided
+  int chosen = 0;
+  bool normalize = false;
+  // Each holds all the experts, `expert_stride` rows apart, and no bias. Only the chosen ones are read.
+  const Matrix* gate_up = nullptr;    // 2 * width rows each, interleaved as for Epilogue::swiglu
+  const Matrix* down = nullptr;       // hidden rows each, of width columns
+  Tensor shared;                      // [tokens, hidden] f32, strided, optional: the output of an expert that all take
+  Tensor shared_score;                // [tokens, 1] f32, strided, and may start anywhere
+  Epilogue epilogue = Epilogue::add;  // out += output_scale * y in f32, or `store` in act
+  float hidden_scale = 1;             // a power of two, by which fp16 holds the hidden activations
+  float output_scale = 1;             // likewise a power of two
+  Tensor out;                         // [tokens, hidden], which may be x
+};
+
 // out = factor * x, or out += factor * x: how what other ranks computed reaches the residual and the logits.
 // Both tensors are strided, and may start anywhere.
 struct Scale {
@@ -160,7 +180,7 @@ struct Sample {
   Tensor best;
 };
 
-using Op = std::variant<BeginStep, CopyBlocks, Embed, RmsNorm, GatherColumns, Linear, Scale, RopeAndCache, Attention,
-                        SigmoidGate, DeltaNet, Sample>;
+using Op = std::variant<BeginStep, CopyBlocks, Embed, RmsNorm, GatherColumns, Linear, MixExperts, Scale, RopeAndCache,
+                        Attention, SigmoidGate, DeltaNet, Sample>;
 
 }  // namespace turbo

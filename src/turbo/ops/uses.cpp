@@ -32,6 +32,16 @@ std::vector<Use> uses(const Linear& op) {
   return {{"x", op.x, kRead}, {"matrix", *op.matrix->storage, kRead}, {"out", op.out, kWrite}};
 }
 
+std::vector<Use> uses(const MixExperts& op) {
+  return {{"x", op.x, kRead},
+          {"scores", op.scores, kRead},
+          {"gate_up", *op.gate_up->storage, kRead},
+          {"down", *op.down->storage, kRead},
+          {"shared", op.shared, kRead},
+          {"shared_score", op.shared_score, kRead},
+          {"out", op.out, kWrite}};
+}
+
 std::vector<Use> uses(const Scale& op) { return {{"x", op.x, kRead}, {"out", op.out, kWrite}}; }
 
 std::vector<Use> uses(const RopeAndCache& op) {
@@ -74,8 +84,9 @@ std::vector<Use> uses(const Sample& op) {
 }  // namespace
 
 const char* name_of(const Op& op) {
-  constexpr const char* kNames[] = {"BeginStep", "CopyBlocks",   "Embed",     "RmsNorm",     "GatherColumns", "Linear",
-                                    "Scale",     "RopeAndCache", "Attention", "SigmoidGate", "DeltaNet",      "Sample"};
+  constexpr const char* kNames[] = {"BeginStep",   "CopyBlocks", "Embed", "RmsNorm",      "GatherColumns",
+                                    "Linear",      "MixExperts", "Scale", "RopeAndCache", "Attention",
+                                    "SigmoidGate", "DeltaNet",   "Sample"};
   static_assert(std::size(kNames) == std::variant_size_v<Op>);
   return kNames[op.index()];
 }

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "turbo/core/error.h"
+#include "turbo/ops/experts.h"
 
 namespace turbo {
 namespace {
@@ -78,6 +79,30 @@ class Validator {
     } else {
       tensor("out", op.out, op.epilogue == Epilogue::add ? DType::f32 : act_, tokens, shape.rows, Layout::strided);
     }
+  }
+
+  void operator()(const MixExperts& op) const {
+    const MatrixShape &gate_up = matrix("gate_up", op.gate_up), &down = matrix("down", op.down);
+    const int64_t tokens = op.x.rows, experts = op.scores.columns, hidden = gate_up.columns, width = down.columns;
+    within("tokens", tokens, limits_.tokens);
+    within("experts", experts, kMaxExperts);
+    within("chosen experts", op.chosen, std::min(experts, limits_.chosen_experts));
+    within("inputs", hidden, limits_.expert_inputs);
+    within("hidden units", width, limits_.expert_width);
+    check(gate_up.rows == experts * expert_stride(2 * width), "gate_up: expected ", experts * expert_stride(2 * width),
+          " rows, found ", gate_up.rows);
+    check(down.rows == experts * expert_stride(hidden), "down: expected ", experts * expert_stride(hidden),
+          " rows, found ", down.rows);
+    tensor("x", op.x, act_, tokens, hidden);
+    tensor("scores", op.scores, DType::f32, tokens, experts, Layout::logits);
+    if (op.shared) {
+      tensor("shared", op.shared, DType::f32, tokens, hidden, Layout::strided);
+      tensor("shared_score", op.shared_score, DType::f32, tokens, 1, Layout::anywhere);
+    }
+    check(op.epilogue == Epilogue::add || op.epilogue == Epilogue::store, "expected an epilogue that adds or stores");
+    power_of_two("hidden_scale", op.hidden_scale);
+    power_of_two("output_scale", op.output_scale);
+    tensor("out", op.out, op.epilogue == Epilogue::add ? DType::f32 : act_, tokens, hidden);
   }
 
   void operator()(const Scale& op) const {

@@ -2,6 +2,7 @@
 #include "turbo/check/attention.h"
 #include "turbo/check/copy.h"
 #include "turbo/check/delta_net.h"
+#include "turbo/check/experts.h"
 #include "turbo/check/linear.h"
 #include "turbo/check/norm.h"
 #include "turbo/check/sample.h"
@@ -16,6 +17,7 @@ TURBO_COMPARE_WITH_REFERENCE(EmbedOp, EmbedCheck, embed_cases());
 TURBO_COMPARE_WITH_REFERENCE(RmsNormOp, NormCheck, norm_cases());
 TURBO_COMPARE_WITH_REFERENCE(GatherColumnsOp, GatherCheck, gather_cases());
 TURBO_COMPARE_WITH_REFERENCE(LinearOp, LinearCheck, linear_cases());
+TURBO_COMPARE_WITH_REFERENCE(MixExpertsOp, ExpertsCheck, experts_cases());
 TURBO_COMPARE_WITH_REFERENCE(ScaleOp, ScaleCheck, scale_cases());
 TURBO_COMPARE_WITH_REFERENCE(AttentionOp, AttentionCheck, attention_cases());
 TURBO_COMPARE_WITH_REFERENCE(SigmoidGateOp, GateCheck, gate_cases());

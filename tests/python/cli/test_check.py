@@ -13,6 +13,7 @@ OPS = [
     "RmsNorm",
     "GatherColumns",
     "Linear",
+    "MixExperts",
     "Scale",
     "RopeAndCache, Attention",
     "SigmoidGate",

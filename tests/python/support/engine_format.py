@@ -15,6 +15,9 @@ _LLAMA_NAMES = {
     "attention.k_norm": "self_attn.k_norm",
     **{f"attention.{part}": f"self_attn.{part}_proj" for part in "qkvo"},
     **{f"feed_forward.{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+    **{f"feed_forward.shared.{part}": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
+    "feed_forward.router": "mlp.gate",
+    "feed_forward.shared_gate": "mlp.shared_expert_gate",
 }
 
 
@@ -64,4 +67,7 @@ def _llama_name(name):
     if not name.startswith("layers."):
         return _LLAMA_NAMES[name]
     _, index, part = name.split(".", 2)
+    if part.startswith("feed_forward.experts."):
+        matrix, expert = part.split(".")[2:]
+        return f"model.layers.{index}.mlp.experts.{expert}.{matrix}_proj"
     return f"model.layers.{index}.{_LLAMA_NAMES[part]}"

@@ -6,10 +6,12 @@ from turbo.convert.families.llama import LLAMA
 from turbo.convert.families.mistral import MISTRAL
 from turbo.convert.families.qwen import QWEN2, QWEN3
 from turbo.convert.families.qwen_hybrid import QWEN3_5
+from turbo.convert.families.qwen_hybrid_moe import QWEN3_5_MOE
+from turbo.convert.families.qwen_moe import QWEN3_MOE
 from turbo.convert.fields import Fields
 from turbo.errors import ModelError
 
-FAMILIES = (LLAMA, MISTRAL, QWEN2, QWEN3, QWEN3_5, INTERNLM2)
+FAMILIES = (LLAMA, MISTRAL, QWEN2, QWEN3, QWEN3_MOE, QWEN3_5, QWEN3_5_MOE, INTERNLM2)
 
 
 def find_family(config: Fields) -> Family:

@@ -21,6 +21,14 @@ _MOST_LAYERS = 4096
 
 
 @dataclass(frozen=True)
+class Stack:
+    """One dense tensor that holds a matrix for each expert."""
+
+    name: str
+    shape: tuple[int, int, int]
+
+
+@dataclass(frozen=True)
 class Origin:
     """Where a checkpoint keeps one of the engine's matrices or norms."""
 
@@ -32,6 +40,9 @@ class Origin:
     parameter: str = "weight"
     stored_shape: tuple[int, ...] | None = None
     convert: Callable[[Array], Array] | None = None
+    # If the checkpoint has this tensor, the matrix is its rows from `stack_row` on, and there is no such module.
+    stack: Stack | None = None
+    stack_row: int = 0
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ void launch(const Resources& cpu, const Embed& op);
 void launch(const Resources& cpu, const RmsNorm& op);
 void launch(const Resources& cpu, const GatherColumns& op);
 void launch(const Resources& cpu, const Linear& op);
+void launch(const Resources& cpu, const MixExperts& op);
 void launch(const Resources& cpu, const Scale& op);
 void launch(const Resources& cpu, const RopeAndCache& op);
 void launch(const Resources& cpu, const Attention& op);

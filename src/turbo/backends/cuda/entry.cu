@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "turbo/backends/cuda/device.h"
+#include "turbo/backends/cuda/experts/experts.h"
 #include "turbo/backends/cuda/gemm/pack.h"
 #include "turbo/backends/cuda/gemm/tuner.h"
 #include "turbo/backends/cuda/kernels.h"
@@ -26,6 +27,7 @@ class CudaBackend final : public Backend {
     load_attention_kernels();
     load_delta_net_kernels();
     load_sample_kernels();
+    load_expert_kernels();
     fill(allocator(), *counters_, 0, stream());
   }
 
@@ -44,6 +46,7 @@ class CudaBackend final : public Backend {
   }
 
   std::vector<std::string> variants(const Op& op) override {
+    if (const auto* experts = std::get_if<MixExperts>(&op)) return cuda::variants(*experts);
     const auto* linear = std::get_if<Linear>(&op);
     if (!linear) return Backend::variants(op);
     std::vector<std::string> names;
@@ -64,6 +67,7 @@ class CudaBackend final : public Backend {
     std::visit([&](const auto& arguments) { dispatch(arguments, launcher(stream)); }, op);
   }
   void launch_variant(const Op& op, Stream& stream, size_t variant) override {
+    if (const auto* experts = std::get_if<MixExperts>(&op)) return cuda::launch(*experts, variant, launcher(stream));
     const auto* linear = std::get_if<Linear>(&op);
     if (!linear) return launch(op, stream);
     Gemm::launch(*linear, gemm_.candidates(GemmClass(*linear), launcher(stream))[variant], launcher(stream));

@@ -4,6 +4,11 @@
 
 namespace turbo::reference {
 
+// [columns + 1]: the row's weights, then its bias.
+inline float* stored_row(const Matrix& matrix, int64_t row) {
+  return matrix.storage->as<float>() + row * (matrix.shape.columns + 1);
+}
+
 void pack(Matrix& matrix, const HostMatrix& part, int64_t first_row, int64_t row_step);
 
 void run(const BeginStep& op);
@@ -12,6 +17,7 @@ void run(const Embed& op);
 void run(const RmsNorm& op);
 void run(const GatherColumns& op);
 void run(const Linear& op);
+void run(const MixExperts& op);
 void run(const Scale& op);
 void run(const RopeAndCache& op);
 void run(const Attention& op);

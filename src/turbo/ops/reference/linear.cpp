@@ -7,11 +7,6 @@
 namespace turbo::reference {
 namespace {
 
-// [columns + 1]: the row's weights, then its bias.
-float* stored_row(const Matrix& matrix, int64_t row) {
-  return matrix.storage->as<float>() + row * (matrix.shape.columns + 1);
-}
-
 void dequantize(const HostMatrix& part, int64_t row, float* weights) {
   const MatrixFormat& format = part.shape.format;
   std::vector<float> scales(part.scales.columns);

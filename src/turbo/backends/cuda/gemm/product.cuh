@@ -21,6 +21,13 @@ struct Product {
         partials(reinterpret_cast<float*>(launcher.scratch)),
         counters(launcher.counters) {}
 
+  // Which part of it a block computes. The grid is [token blocks, row blocks, splits of the columns]; tokens vary
+  // fastest, so that blocks which read the same weights run together.
+  __device__ static unsigned token_block() { return blockIdx.x; }
+  __device__ static unsigned row_block() { return blockIdx.y; }
+  __device__ static unsigned split() { return blockIdx.z; }
+  __device__ static unsigned splits() { return gridDim.z; }
+
   // Past the last token or column, the last one again: the first's results are dropped, the second's weights are zero.
   __device__ const half* x_row(int token) const { return x + int64_t{min(token, tokens - 1)} * matrix.columns; }
   __device__ const uint4* x_chunk(const half* row, int column) const {
@@ -119,16 +126,16 @@ class FourRows {
   float4 first_, second_;  // (scale, bias) of two rows each
 };
 
-// The part of a product that one block computes. The grid is [token blocks, row blocks, splits of the columns];
-// tokens vary fastest, so that blocks which read the same weights run together.
-template <int Rows, int Tokens>
+// The part of a product that one block computes. P is Product, or a kind of it that places its blocks and finds its
+// inputs in another way.
+template <int Rows, int Tokens, class P>
 struct BlockTile {
   static constexpr int kPitch = Rows + 4;  // of sums in shared memory: a fragment's stores then meet no bank twice
 
-  __device__ static int first_token() { return blockIdx.x * Tokens; }
-  __device__ static int first_row() { return blockIdx.y * Rows; }
+  __device__ static int first_token() { return P::token_block() * Tokens; }
+  __device__ static int first_row() { return P::row_block() * Rows; }
   // The first of `count` strips that falls to a split.
-  __device__ static int first_strip(int count, int split) { return count * split / static_cast<int>(gridDim.z); }
+  __device__ static int first_strip(int count, int split) { return count * split / static_cast<int>(P::splits()); }
 
   // The epilogue would otherwise wait for DRAM with nothing else in flight.
   __device__ static void prefetch_row_terms(const Product& p) {
@@ -157,9 +164,9 @@ struct BlockTile {
       for (int i = 0; i < count; ++i) sums = sums + *reinterpret_cast<const float4*>(at + i * tokens * kPitch);
       return sums;
     };
-    if (gridDim.z > 1) {
+    if (P::splits() > 1) {
       for (int token = first + own_token(); token < end; token += token_step()) {
-        *partial(p, blockIdx.z, token) = total(token);
+        *partial(p, P::split(), token) = total(token);
       }
       return;
     }
@@ -171,7 +178,7 @@ struct BlockTile {
 
   // The last of a tile's splits adds them all, in a fixed order, so the result does not depend on which one that is.
   __device__ static void merge_splits(const Product& p) {
-    const int splits = gridDim.z, end = min(first_token() + Tokens, p.tokens);
+    const int splits = P::splits(), end = min(first_token() + Tokens, p.tokens);
     if (splits == 1 || !arrives_last(p.counters + blockIdx.y * gridDim.x + blockIdx.x, splits)) return;
     if (own_row() >= p.matrix.rows) return;
     FourRows(p, own_row()).store<kBatch>(first_token() + own_token(), token_step(), end, [&](auto& batch, auto& sums) {

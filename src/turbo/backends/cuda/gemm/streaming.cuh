@@ -6,13 +6,13 @@
 
 namespace turbo::cuda {
 
-template <class Format, int TokenTiles, int StripTiles>
+template <class Format, int TokenTiles, int StripTiles, class P = Product>
 struct Streaming {
   static constexpr int kRows = MmaTile::kRows, kTokens = TokenTiles * MmaTile::kColumns;
   static constexpr int kStripColumns = StripTiles * MmaTile::kDepth;
   // Volta's wider B fragments need more than the 128 registers that two of the largest blocks would leave.
   static constexpr int kMaxThreads = 8 * kWarp, kMinBlocks = kArch == 70 ? 1 : 2;
-  using Block = BlockTile<kRows, kTokens>;
+  using Block = BlockTile<kRows, kTokens, P>;
   static constexpr int kSharedBytesPerWarp = kTokens * Block::kPitch * 4;
   using Sums = MmaTile::Sums[TokenTiles];
 
@@ -55,12 +55,12 @@ struct Streaming {
     }
   }
 
-  __device__ static void run(const Product& p, float* shared) {
+  __device__ static void run(const P& p, float* shared) {
     const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
     const int strips = p.matrix.padded_columns / kStripColumns;
-    const int begin = Block::first_strip(strips, blockIdx.z) + warp, end = Block::first_strip(strips, blockIdx.z + 1);
+    const int begin = Block::first_strip(strips, P::split()) + warp, end = Block::first_strip(strips, P::split() + 1);
 
-    const char* row_tile = p.matrix.row_tile(blockIdx.y);
+    const char* row_tile = p.matrix.row_tile(P::row_block());
     const half* x_rows[TokenTiles];
 #pragma unroll
     for (int t = 0; t < TokenTiles; ++t) {

@@ -9,13 +9,14 @@ namespace turbo::cuda {
 
 // A warp takes one tile of rows and TokenTiles tiles of tokens. A team is RowWarps warps that work on one strip of
 // columns, and a block has `Teams` of them, which take strips in turn.
-template <class Format, class Core, int TokenTiles, int StripTiles, int RowWarps, int Teams, int MinBlocks>
+template <class Format, class Core, int TokenTiles, int StripTiles, int RowWarps, int Teams, int MinBlocks,
+          class P = Product>
 struct Tiled {
   static constexpr const char* kName = Core::kName;
   static constexpr int kRows = RowWarps * MmaTile::kRows, kTokens = TokenTiles * MmaTile::kColumns;
   static constexpr int kStripColumns = StripTiles * MmaTile::kDepth;
   static constexpr int kMaxThreads = RowWarps * Teams * kWarp, kMinBlocks = MinBlocks, kTeams = Teams;
-  using Block = BlockTile<kRows, kTokens>;
+  using Block = BlockTile<kRows, kTokens, P>;
 
   // Shared memory: [2][Teams][StripTiles][TokenTiles] fragments of x, and afterwards kPassTokens' sums at a time.
   static constexpr int kFragments = StripTiles * TokenTiles, kStageChunks = Teams * kFragments * kWarp;
@@ -23,15 +24,15 @@ struct Tiled {
   static constexpr int kSharedBytes = std::max(2 * kStageChunks * 16, (Teams * kPassTokens) * Block::kPitch * 4);
   static_assert(TokenTiles % RowWarps == 0 && TokenTiles % kPassTiles == 0);
 
-  __device__ static void run(const Product& p, float* shared) {
+  __device__ static void run(const P& p, float* shared) {
     const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp % RowWarps;
     // The shuffle tells the compiler that a warp's lanes agree.
     const int team = Teams == 1 ? 0 : __shfl_sync(kAllLanes, threadIdx.x / kWarp / RowWarps, 0);
     const int strips = p.matrix.padded_columns / kStripColumns;
-    const int begin = Block::first_strip(strips, blockIdx.z), end = Block::first_strip(strips, blockIdx.z + 1);
+    const int begin = Block::first_strip(strips, P::split()), end = Block::first_strip(strips, P::split() + 1);
 
     typename Format::template Strip<StripTiles> weights[2];
-    const char* row_tile = p.matrix.row_tile(blockIdx.y * RowWarps + warp);
+    const char* row_tile = p.matrix.row_tile(P::row_block() * RowWarps + warp);
     const auto load_weights = [&](int stage, int index) {
       if (index < end) weights[stage].load(p.matrix, row_tile, index, lane);
     };

@@ -1,0 +1,181 @@
+#include <algorithm>
+#include <array>
+
+#include "turbo/backends/cuda/experts/experts.h"
+#include "turbo/backends/cuda/experts/routing.cuh"
+#include "turbo/backends/cuda/gemm/streaming.cuh"
+#include "turbo/backends/cuda/gemm/tiled.cuh"
+
+namespace turbo::cuda {
+namespace {
+
+// Up to this many tokens, the product that makes their terms also adds them, which saves a launch.
+constexpr int kMixedInPlaceTokens = 8;
+
+// The products of all slots, each with its own expert's rows.
+struct GroupedProduct {
+  Product all;             // of the whole stack of experts, with a row of output for each slot
+  int rows;                // of one expert
+  const int* slot_tokens;  // the row of x that each slot reads, or null if x has one for each
+  const ExpertTile* tiles;
+  const int* tile_count;
+  bool mixes;
+  Mixture mixture;
+};
+
+// One block's share of that, which the loops see as a whole product that fits one block.
+struct TileProduct : Product {
+  __device__ TileProduct(const GroupedProduct& grouped, const ExpertTile& tile, int first_row)
+      : Product(grouped.all), slot_tokens(grouped.slot_tokens), first_slot(tile.first_slot) {
+    const int stride = expert_stride(grouped.rows), stacked_row = tile.expert * stride + first_row;
+    matrix.weights += stacked_row / MmaTile::kRows * matrix.tile_bytes;
+    matrix.row_terms += stacked_row;
+    matrix.rows = grouped.rows - first_row;
+    matrix.padded_rows = stride - first_row;
+    tokens = tile.slots;
+    const int64_t first_output = first_slot * out_stride + (epilogue == Epilogue::swiglu ? first_row / 2 : first_row);
+    out = static_cast<char*>(out) + first_output * (out_is_half ? sizeof(half) : sizeof(float));
+  }
+
+  __device__ static unsigned token_block() { return 0; }
+  __device__ static unsigned row_block() { return 0; }
+  __device__ static unsigned split() { return 0; }
+  __device__ static unsigned splits() { return 1; }
+
+  __device__ const half* x_row(int token) const {
+    const int slot = first_slot + min(token, tokens - 1);
+    return x + int64_t{slot_tokens ? __ldg(slot_tokens + slot) : slot} * matrix.columns;
+  }
+
+  const int* slot_tokens;
+  int first_slot;
+};
+
+// A block for each run of rows of each tile that there could be. Rows vary fastest and an expert's tiles are
+// neighbours, so blocks that run together share their inputs and their weights in the L2 cache.
+template <class Loop>
+__global__ void __launch_bounds__(Loop::kMaxThreads, Loop::kMinBlocks) grouped_gemm(const GroupedProduct grouped) {
+  extern __shared__ __align__(16) float grouped_shared[];
+  const int row_blocks = ceil_div(grouped.rows, Loop::kRows);
+  const int index = blockIdx.x / row_blocks, row_block = blockIdx.x % row_blocks, first_row = row_block * Loop::kRows;
+  const int tiles = *grouped.tile_count;
+  const ExpertTile tile = grouped.tiles[index];
+  if (index >= tiles) return;
+  Loop::run(TileProduct(grouped, tile, first_row), grouped_shared);
+
+  if constexpr (Loop::kTokens == kMixedInPlaceTokens) {
+    if (!grouped.mixes || !arrives_last(grouped.all.counters + row_block, tiles)) return;
+    constexpr int kQuads = Loop::kRows / 4;
+    for (int i = threadIdx.x; i < grouped.mixture.tokens * kQuads; i += blockDim.x) {
+      const int column = first_row + i % kQuads * 4;
+      if (column < grouped.rows) grouped.mixture.store(i / kQuads, column);
+    }
+  }
+}
+
+struct GroupedKernel {
+  void (*function)(GroupedProduct);
+  int rows, tokens;  // of a block
+  int strip_columns;
+  int warps;         // at most, if it streams
+  int shared_bytes;  // for that many
+  bool streams;
+};
+
+template <class Loop>
+GroupedKernel kernel_of(int shared_bytes, bool streams) {
+  constexpr int kWarps = Loop::kMaxThreads / kWarp;
+  return {grouped_gemm<Loop>, Loop::kRows, Loop::kTokens, Loop::kStripColumns, kWarps, shared_bytes, streams};
+}
+
+constexpr std::array kVariants{"grouped-streaming-8", "grouped-tiled-32", "grouped-tiled-64"};
+
+// Their tiles hold the same numbers of tokens in every format, so one routing serves both products.
+template <class Format>
+std::array<GroupedKernel, kVariants.size()> kernels_of(Format) {
+  constexpr int kLongStrip = Format::kGroup >= 64 ? 4 : 2, kShortStrip = Format::kBits == 4 ? 2 : 1;
+  using Few = Streaming<Format, 1, Format::kGroup == 0 ? 1 : kLongStrip, TileProduct>;
+  using Some = Tiled<Format, WarpCore, 4, kShortStrip, 4, 1, kArch == 70 ? 2 : 3, TileProduct>;
+  using Many = Tiled<Format, WarpCore, 8, kShortStrip, 4, 1, 2, TileProduct>;
+  return {kernel_of<Few>(Few::kMaxThreads / kWarp * Few::kSharedBytesPerWarp, true),
+          kernel_of<Some>(Some::kSharedBytes, false), kernel_of<Many>(Many::kSharedBytes, false)};
+}
+
+GroupedKernel kernel_for(const Matrix& matrix, size_t variant) {
+  return with_format(matrix.shape.format, [variant](auto format) { return kernels_of(format)[variant]; });
+}
+
+// Only an expert's last tile can be short, and no token chooses an expert twice.
+int64_t most_tiles(const MixExperts& op, int tile_slots) {
+  const int64_t slots = op.x.rows * op.chosen, experts = std::min(op.scores.columns, slots);
+  return std::min((slots + experts * (tile_slots - 1)) / tile_slots, experts * ceil_div(op.x.rows, tile_slots));
+}
+
+void launch_product(const GroupedKernel& kernel, const GroupedProduct& product, int64_t tiles,
+                    const Launcher& launcher) {
+  const int64_t blocks = tiles * ceil_div(product.rows, kernel.rows);
+  int warps = kernel.warps;
+  if (kernel.streams) {
+    // As many as fill the card in one wave, while each still has two strips to keep in flight.
+    constexpr int kResidentWarps = 16;
+    const int64_t strips = product.all.matrix.padded_columns / kernel.strip_columns;
+    const int64_t useful = std::min(launcher.multiprocessors * kResidentWarps / blocks, ceil_div(strips, 2));
+    warps = static_cast<int>(std::clamp<int64_t>(useful, 2, kernel.warps));
+  }
+  launcher("grouped_gemm", kernel.function, blocks, warps * kWarp, kernel.shared_bytes / kernel.warps * warps, product);
+}
+
+// For an op whose tables fit the scratch buffer.
+void launch_run(const MixExperts& op, size_t variant, const Launcher& launcher) {
+  const int64_t slots = op.x.rows * op.chosen;
+  const int hidden = static_cast<int>(op.x.columns), width = static_cast<int>(op.down->shape.columns);
+  const ExpertScratch layout(slots, hidden, width, sizeof(half));
+  char* const scratch = launcher.scratch;
+  const Routing routing{
+      reinterpret_cast<ExpertChoice*>(scratch + layout.choices), reinterpret_cast<int*>(scratch + layout.slot_tokens),
+      reinterpret_cast<ExpertTile*>(scratch + layout.tiles), reinterpret_cast<int*>(scratch + layout.tile_count)};
+  const Tensor units{scratch + layout.units, DType::f16, slots, width, width, {}};
+  const Tensor terms{scratch + layout.terms, DType::f32, slots, hidden, hidden, {}};
+  const Mixture mixture(op, routing, terms.as<float>());
+
+  const GroupedKernel first = kernel_for(*op.gate_up, variant), second = kernel_for(*op.down, variant);
+  const Product gate_up({op.x, op.gate_up, Epilogue::swiglu, units, 1, op.hidden_scale}, launcher);
+  const Product down({units, op.down, Epilogue::store, terms, 1 / op.hidden_scale, 1}, launcher);
+  const int64_t tiles = most_tiles(op, first.tokens);
+  const bool mixes = second.tokens == kMixedInPlaceTokens && op.x.rows <= kMixedInPlaceTokens;
+
+  launch_routing(op, routing, first.tokens, launcher);
+  launch_product(first, {gate_up, 2 * width, routing.slot_tokens, routing.tiles, routing.tile_count, false, mixture},
+                 tiles, launcher);
+  launch_product(second, {down, hidden, nullptr, routing.tiles, routing.tile_count, mixes, mixture}, tiles, launcher);
+  if (!mixes) launch_mixture(mixture, launcher);
+}
+
+}  // namespace
+
+void load_expert_kernels() {
+  load_routing_kernels();
+  for_each_format([](auto format) {
+    for (const GroupedKernel& kernel : kernels_of(format)) load_kernel(kernel.function, kernel.shared_bytes);
+  });
+}
+
+std::vector<std::string> variants(const MixExperts&) { return {kVariants.begin(), kVariants.end()}; }
+
+void launch(const MixExperts& op, size_t variant, const Launcher& launcher) {
+  for (int64_t first = 0; first < op.x.rows; first += kCudaExpertTokens) {
+    MixExperts run = op;
+    for (Tensor* tensor : {&run.x, &run.scores, &run.shared, &run.shared_score, &run.out}) {
+      if (*tensor) *tensor = tensor->slice_rows(first, std::min(kCudaExpertTokens, op.x.rows - first));
+    }
+    launch_run(run, variant, launcher);
+  }
+}
+
+void launch(const MixExperts& op, const Launcher& launcher) {
+  // Wider tiles read the weights less often, but half of each expert's last one is wasted.
+  const int64_t average = std::min(op.x.rows, kCudaExpertTokens) * op.chosen / op.scores.columns;
+  launch(op, op.x.rows <= kMixedInPlaceTokens || average <= 8 ? 0 : average <= 48 ? 1 : 2, launcher);
+}
+
+}  // namespace turbo::cuda
