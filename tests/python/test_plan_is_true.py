@@ -6,8 +6,9 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support.checkpoints import Quantization, write_checkpoint
+from support.checkpoints import write_checkpoint
 from support.engines import random_prompt
+from support.experts import quantized, write_experts
 from support.hybrids import PARTLY_AWQ, write_hybrid
 from support.ranks import ranks_on
 
@@ -23,7 +24,7 @@ SETTINGS = {"session_len": SESSION, "max_batch_size": BATCH, "max_prefill_token_
 
 MODELS = {
     "dense": partial(write_checkpoint, family="qwen3", dtype="float16"),
-    "fp8": partial(write_checkpoint, quantization=Quantization("fp8", 128, block_rows=128)),
+    "fp8 mixture": partial(write_experts, quantization=quantized("fp8", 128, block_rows=128)),
     "hybrid": partial(write_hybrid, quantization=PARTLY_AWQ),
 }
 

@@ -110,6 +110,11 @@ def test_the_27b_hybrid_fits_one_v100_with_no_flags(model, plan, table):
     assert plan(folder, "--gpu v100-32gb --max-batch-size 1 --session-len 2048").fits
 
 
+def test_a_mixture_counts_every_expert_and_is_told_to_quantise_them(model, plan):
+    assert plan(model("Qwen3-30B-A3B"), "--gpu h100").weights_bytes == pytest.approx(2 * 30.53e9, rel=0.005)
+    assert "--quantize int4" in plan(model("Qwen3-30B-A3B"), "--gpu v100-32gb").suggestions
+
+
 def test_the_table_adds_up_and_labels_its_estimates(model, table):
     text = table(model("Qwen3-32B-AWQ"), "--gpu v100-16gb --tp 2")
     rows = re.findall(r"(?m)^  (\S.*?) +([\d.]+) ([GM])iB +#* *(.*)$", text.replace("iB\n", "iB \n"))

@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 from support.checkpoints import TOKENS, Quantization, edit_json, write_checkpoint
 from support.engine_format import assert_same_tensors, load, meant_weights
+from support.experts import clear_cut, quantized, write_experts
 from support.hybrids import write_hybrid
 from support.ranks import ranks_on
 
@@ -95,6 +96,15 @@ def test_a_hybrid_in_fp8_agrees_too(tmp_path, device):
     quantization = replace(BLOCKS, dense=("lm_head", "in_proj_a", "in_proj_b"))
     checkpoint = write_hybrid(tmp_path, quantization=quantization, num_hidden_layers=2, full_attention_interval=2)
     assert_agrees(checkpoint, device=device)
+
+
+def test_experts_in_fp8_agree_too(tmp_path, device):
+    checkpoint = write_experts(tmp_path, quantization=quantized("fp8", 128, block_rows=128))
+    ids, expected = clear_cut(checkpoint.oracle(), 40)
+    with turbo.Engine(tmp_path, device=device, session_len=64, max_batch_size=1, cache_tokens=128) as engine:
+        for length in (3, 40):
+            errors = np.linalg.norm(engine.logits(ids[:length]) - expected[:length], axis=1)
+            assert (errors < BOUNDS[device] * np.linalg.norm(expected[:length], axis=1)).all()
 
 
 def test_a_converted_folder_holds_fp8_under_a_kind_of_its_own(tmp_path):

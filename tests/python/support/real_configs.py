@@ -44,6 +44,19 @@ _DENSE_IN_27B = ["visual", "linear_attn.in_proj_b", "linear_attn.in_proj_a", "mo
 _DENSE_IN_27B += ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]
 
 CONFIGS = {
+    "Qwen3-30B-A3B": _QWEN3
+    | {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+    },
     "Qwen3.6-27B-AWQ": _QWEN3_6_27B | {"quantization_config": _AWQ | {"modules_to_not_convert": _DENSE_IN_27B}},
     "Qwen3-32B": _QWEN3_32B,
     "Qwen3-32B-AWQ": _QWEN3_32B | {"quantization_config": _AWQ},
