@@ -26,6 +26,7 @@ if(TURBO_WERROR)
   add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Werror>)
 endif()
 if(TURBO_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE -O1)  # instrumented code takes twice as long to build at -O3
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${TURBO_SANITIZE};-fno-sanitize-recover=all;-g1>")
   add_link_options(-fsanitize=${TURBO_SANITIZE})
 endif()

@@ -6,7 +6,7 @@ function(turbo_cpu_kernels isa)
   add_library(turbo_cpu_${isa} STATIC ${sources})
   target_include_directories(turbo_cpu_${isa} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(turbo_cpu_${isa} PRIVATE TURBO_KERNEL_ISA=${isa})
-  target_compile_options(turbo_cpu_${isa} PRIVATE ${ARGN})
+  target_compile_options(turbo_cpu_${isa} PRIVATE $<$<CONFIG:Release>:-O3> ${ARGN})
   target_link_libraries(turbo_cpu PRIVATE turbo_cpu_${isa})
 endfunction()
 
