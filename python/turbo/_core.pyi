@@ -163,6 +163,9 @@ class Suite:
         """The op and the name of each."""
     def run(self, index: int) -> Verdict: ...
 
+def round_head(head: Sequence[float], bits: int) -> list[float]:
+    """What a cache of 8 or 4 bits gives back for one key or value, still rotated."""
+
 # engine/plan.h
 
 class Settings:

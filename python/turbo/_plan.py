@@ -56,6 +56,7 @@ def _settings(config: EngineConfig, threads: int) -> _core.Settings:
     for name in _PLANNED_SETTINGS:
         setattr(settings, name, getattr(config, name))
     settings.gpu_memory = None if config.gpu_memory is None else byte_count(config.gpu_memory)
+    settings.kv_bits = int(config.quant_policy) or 16
     settings.tp = config.tp
     settings.threads = threads
     settings.prefix_caching = config.enable_prefix_caching

@@ -30,6 +30,18 @@ _REASONING_PARSERS = (
     *("deepseek-r1", "deepseek-v3", "deepseek-v32", "deepseek-v3.2", "deepseek-v4"),
 )
 
+# LMDeploy's names and numbers.
+_QUANT_POLICIES = {"none": 0, "int4": 4, "int8": 8, "fp8": 16, "fp8_e4m3": 16, "fp8_e5m2": 17, "turbo_quant": 42}
+
+
+def _quant_policy(value: Any) -> int:
+    number = _QUANT_POLICIES.get(value.lower()) if isinstance(value, str) else value
+    names = [name for name, known in _QUANT_POLICIES.items() if check.is_integer(number) and number == known]
+    if names and number in (0, 4, 8):
+        return int(number)
+    lacking = f" (turbo does not support LMDeploy's {names[0]} KV cache)" if names else ""
+    raise ValueError(f"0, 8 or 4, also written 'none', 'int8' and 'int4'{lacking}")
+
 
 def _quantize_mode(value: Any) -> Any:
     if isinstance(value, str) and value == "awq":
@@ -69,6 +81,7 @@ class EngineConfig(Checked):
     )
     cache_tokens: int | None = option(None, _COUNT, "the KV cache's size in tokens, instead of a share")
     enable_prefix_caching: bool = option(True, check.flag, "reuse the KV cache of prompts that begin alike")
+    quant_policy: int | str = option(0, _quant_policy, "keep the KV cache in 8 or 4 bits: 8 or 4; 0 for 16")
     quantize: str | None = option(None, _quantize_mode, "quantise weights while loading: int8 or int4")
     model_format: str | None = option(
         None,
@@ -113,7 +126,6 @@ class EngineConfig(Checked):
     nnodes: int = option(1, check.only(1, "one model on several machines"))
     node_rank: int = option(0, check.only(0, "one model on several machines"))
     dist_init_addr: str | None = option(None, check.only(None, "one model on several machines"))
-    quant_policy: int | str = option(0, check.only(0, "a quantised KV cache yet", alias="none"))
     speculative: str | None = option(None, check.only(None, "speculative decoding yet"))
     rope_scaling_factor: float = option(0.0, check.only(0.0, "it; give rope_scaling in hf_overrides"))
     use_logn_attn: bool = option(False, check.only(False, "log-n attention"))

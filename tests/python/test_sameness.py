@@ -1,5 +1,6 @@
 """Load never changes an answer."""
 
+import functools
 import random
 
 import pytest
@@ -22,7 +23,13 @@ SEEDED = GenerationConfig(
 )
 PROMPTS = [random_prompt(150, seed=1), random_prompt(140, seed=2)]
 CONFIGS = [GREEDY, SEEDED]
-FORMATS = {"bf16": {"dtype": "bfloat16"}, "awq": {"dtype": "float16", "quantization": Quantization("awq")}}
+# Of the checkpoint, and of the cache.
+FORMATS = {
+    "bf16": ({"dtype": "bfloat16"}, 0),
+    "awq": ({"dtype": "float16", "quantization": Quantization("awq")}, 0),
+    "8-bit cache": ({"dtype": "float16"}, 8),
+    "4-bit cache": ({"dtype": "float16"}, 4),
+}
 
 
 def bits(replies):
@@ -39,45 +46,48 @@ def until_preempted(engine):
 
 
 @pytest.fixture(scope="module", params=FORMATS)
-def model(request, tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("model"), "qwen3", **FORMATS[request.param]).folder
+def start(request, tmp_path_factory):
+    """Starts an engine on the CPU."""
+    weights, quant_policy = FORMATS[request.param]
+    folder = write_checkpoint(tmp_path_factory.mktemp("model"), "qwen3", **weights).folder
+    return functools.partial(Engine, folder, device="cpu", quant_policy=quant_policy)
 
 
 @pytest.fixture(scope="module")
-def alone(model):
-    with Engine(model, device="cpu", threads=1, enable_prefix_caching=False) as engine:
+def alone(start):
+    with start(threads=1, enable_prefix_caching=False) as engine:
         replies = [answer(engine, prompt, gen_config=config) for prompt, config in zip(PROMPTS, CONFIGS, strict=True)]
     assert [len(reply.logprobs) for reply in replies] == [120, 120]
     return bits(replies)
 
 
-def test_the_cpu_is_bit_identical_among_64_others(model, alone):
+def test_the_cpu_is_bit_identical_among_64_others(start, alone):
     rng = random.Random(0)
     others = [random_prompt(rng.randint(1, 40), seed=100 + i) for i in range(64)]
     theirs = [GenerationConfig(max_new_tokens=rng.randint(5, 30), ignore_eos=True, top_k=i % 9) for i in range(64)]
-    with Engine(model, device="cpu", threads=2, max_batch_size=66) as engine:
+    with start(threads=2, max_batch_size=66) as engine:
         replies = engine.infer(others[:31] + PROMPTS + others[31:], theirs[:31] + CONFIGS + theirs[31:])
     assert bits(replies[31:33]) == alone
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 64, 65])
-def test_the_cpu_is_bit_identical_at_any_chunk_size(model, alone, chunk):
-    with Engine(model, device="cpu", threads=1, max_prefill_token_num=chunk) as engine:
+def test_the_cpu_is_bit_identical_at_any_chunk_size(start, alone, chunk):
+    with start(threads=1, max_prefill_token_num=chunk) as engine:
         assert bits(engine.infer(PROMPTS, CONFIGS)) == alone
 
 
 @pytest.mark.parametrize("caching", [False, True])
 @pytest.mark.parametrize("step", [1, -1], ids=["seeded last", "greedy last"])
-def test_the_cpu_is_bit_identical_after_preemption(model, alone, caching, step):
+def test_the_cpu_is_bit_identical_after_preemption(start, alone, caching, step):
     """The pool holds both prompts, but not both replies, so the later request gives way."""
-    with Engine(model, device="cpu", threads=1, cache_tokens=512, enable_prefix_caching=caching) as engine:
+    with start(threads=1, cache_tokens=512, enable_prefix_caching=caching) as engine:
         for _ in until_preempted(engine):
             assert bits(engine.infer(PROMPTS[::step], CONFIGS[::step])) == alone[::step]
         assert is_idle(engine)
 
 
-def test_the_cpu_is_bit_identical_on_a_cache_hit(model, alone):
-    with Engine(model, device="cpu", threads=1) as engine:
+def test_the_cpu_is_bit_identical_on_a_cache_hit(start, alone):
+    with start(threads=1) as engine:
         engine.infer([[*prompt[:135], 1, 2, 3] for prompt in PROMPTS], max_new_tokens=2)
         replies = engine.infer(PROMPTS, CONFIGS)
     assert [reply.cached_tokens for reply in replies] == [128, 128]

@@ -1,6 +1,7 @@
 #include "turbo/bindings/bindings.h"
 #include "turbo/check/cases.h"
 #include "turbo/engine/team.h"
+#include "turbo/ops/kv_quantize.h"
 
 namespace turbo {
 namespace {
@@ -26,9 +27,19 @@ class Suite {
   std::vector<check::Case> cases_;
 };
 
+// What a cache of 8 or 4 bits gives back for one key or value, still rotated.
+std::vector<float> round_head(std::vector<float> head, int bits) {
+  const int head_dim = head.size();
+  require(head_dim % 8 == 0 && head_dim > 0 && head_dim <= kMaxHeadDim, "a head cannot have ", head_dim, " dimensions");
+  require(bits == 8 || bits == 4, "expected 8 or 4 bits, found ", bits);
+  dequantize_head(quantize_head(head.data(), head_dim, bits), head_dim, bits, head.data());
+  return head;
+}
+
 }  // namespace
 
 void bind_check(py::module_& module) {
+  module.def("round_head", &round_head, "head"_a, "bits"_a);
   py::class_<check::Verdict>(module, "Verdict")
       .def_readonly("share", &check::Verdict::share)
       .def_property_readonly("failure", [](const check::Verdict& self) { return as_text(self.failure); })

@@ -14,10 +14,12 @@ constexpr int kSparePages = 2;
 constexpr int kLongestWritten = 8192;
 constexpr float kHugeQuery = 256, kHugeKey = 288;
 
-// Widens each head from `head_dim` to `stored_dim` with zeros.
-std::vector<float> padded(const std::vector<float>& heads, size_t head_dim, size_t stored_dim) {
-  std::vector<float> result(heads.size() / head_dim * stored_dim);
-  for (size_t i = 0; i < heads.size(); ++i) result[i / head_dim * stored_dim + i % head_dim] = heads[i];
+// Cuts each head short, or widens it with zeros.
+std::vector<float> resized(const std::vector<float>& heads, size_t from_dim, size_t to_dim) {
+  std::vector<float> result(heads.size() / from_dim * to_dim);
+  for (size_t head = 0; head < heads.size() / from_dim; ++head) {
+    std::copy_n(&heads[head * from_dim], std::min(from_dim, to_dim), &result[head * to_dim]);
+  }
   return result;
 }
 
@@ -45,7 +47,10 @@ AttentionCheck::AttentionCheck(const AttentionCase& spec) : spec_(spec) {
   }
   const int pairs = spec.frequencies > 0 ? spec.frequencies : spec.head_dim / 2;
   for (int i = 0; i < pairs; ++i) frequencies_.push_back(std::pow(1e4f, -static_cast<float>(i) / pairs));
+  if (spec.unturned) std::fill(frequencies_.begin(), frequencies_.end(), 0.f);
   expected_ = compute(*open_reference(limits()));
+  expected_.queries =
+      resized(expected_.queries, reference_footprint().stored_dim(spec.head_dim, spec.bits), spec.head_dim);
 }
 
 void AttentionCheck::add_turn(const Turn& turn, int32_t slot, Random& random) {
@@ -108,18 +113,20 @@ RopeAndCache AttentionCheck::rope_and_cache(Rig& rig, const Step& step, const Kv
 
 AttentionCheck::Results AttentionCheck::compute(Backend& backend) const {
   Rig rig(backend);
-  const int stored_dim = backend.footprint().stored_head_dim(spec_.head_dim);
-  const int64_t page_elements = kv_page_elements(spec_.kv_heads, stored_dim);
+  const int stored_dim = backend.footprint().stored_dim(spec_.head_dim, spec_.bits);
+  const int64_t page_elements = kv_page_elements(spec_.kv_heads, stored_dim, spec_.bits);
   const Tensor pool = rig.blank("pool", DType::f16, page_count_, page_elements + 2 * kPoolMargin);
-  const KvCache cache{pool.slice_columns(kPoolMargin, page_elements), spec_.kv_heads, spec_.head_dim, stored_dim};
+  const KvCache cache{pool.slice_columns(kPoolMargin, page_elements), spec_.kv_heads, spec_.head_dim, stored_dim,
+                      spec_.bits};
   if (history_.tokens > 0) rope_and_cache(rig, history_, cache);
   const RopeAndCache rope = rope_and_cache(rig, step_, cache);
   Results results{rig.read_floats(rope.queries), {}};
 
   // Every back end attends with the reference's queries, in fp16.
-  const std::vector<float>& queries = expected_.queries.empty() ? results.queries : expected_.queries;
+  const std::vector<float> queries =
+      expected_.queries.empty() ? results.queries : resized(expected_.queries, spec_.head_dim, stored_dim);
   Attention op;
-  op.queries = rig.floats("queries", rig.act(), step_.tokens, padded(rounded(queries), spec_.head_dim, stored_dim));
+  op.queries = rig.floats("queries", rig.act(), step_.tokens, rounded(queries));
   op.heads = spec_.heads;
   op.scale = scale();
   op.window = spec_.window;
@@ -145,14 +152,15 @@ void AttentionCheck::check_untouched(Rig& rig, const Tensor& pool) const {
 }
 
 double AttentionCheck::compare_queries(const std::vector<float>& found, int stored_dim, DType act) const {
-  const std::vector<float> expected = padded(expected_.queries, spec_.head_dim, stored_dim);
+  const std::vector<float> expected = resized(expected_.queries, spec_.head_dim, stored_dim);
   const std::vector<double> sizes = sizes_of(expected_.queries, spec_.head_dim);
   return compare("RopeAndCache's queries, a row for each token and head", found, expected, stored_dim,
                  [&](int64_t head, int64_t i) {
                    if (i >= spec_.head_dim || sizes[head] == 0) return 0.0;
-                   // An fp32 norm, sine and cosine are each good to about 8 units, and a pair is at most 4 times the
-                   // head's size.
-                   return 3 * 8 * 4 * kUnitF32 * sizes[head] + rounding_error(expected[head * stored_dim + i], act);
+                   // An fp32 norm, sine, cosine and rotation are each good to about 8 units, and a pair is at most 4
+                   // times the head's size.
+                   return (spec_.bits == 16 ? 3 : 4) * 8 * 4 * kUnitF32 * sizes[head] +
+                          rounding_error(expected[head * stored_dim + i], act);
                  });
 }
 
@@ -161,7 +169,14 @@ double AttentionCheck::compare_out(const std::vector<float>& found, DType act) c
   // the other way, and from the fp32 score's last place.
   const double scores = spec_.sharpness * spec_.rope_scale * spec_.rope_scale;
   const double offset = spec_.huge_products ? scale() * kHugeQuery * kHugeKey : 0;
-  const double weight_error = kUnitF16 * (1 + scores) + 4 * kUnitF32 * offset;
+  double weight_error = kUnitF16 * (1 + scores) + 4 * kUnitF32 * offset;
+  if (spec_.bits != 16) {
+    // An expanded value and the rotated output are each rounded to fp16 too, which counts as much.
+    weight_error += 2 * kUnitF16;
+    // A key that was rounded the other way may get other codes. Two roundings differ by step / sqrt(6), and a step is a
+    // group's peak, about sqrt(6) times its size, over 2^(bits - 1).
+    if (!spec_.unturned || spec_.qk_norm || spec_.rope_scale != 1) weight_error += scores / (1 << (spec_.bits - 1));
+  }
   // The values are independent with deviation 1, so these errors add up to weight_error * sqrt(sum p^2), and that
   // root is the size of the head's output. A factor of 6 leaves more than 10 deviations of room.
   const std::vector<double> sizes = sizes_of(expected_.out, spec_.head_dim);
@@ -175,7 +190,8 @@ double AttentionCheck::compare_out(const std::vector<float>& found, DType act) c
 double AttentionCheck::run(Backend& backend) const {
   const Footprint footprint = backend.footprint();
   const Results found = compute(backend);
-  const double share = compare_queries(found.queries, footprint.stored_head_dim(spec_.head_dim), footprint.activation);
+  const double share =
+      compare_queries(found.queries, footprint.stored_dim(spec_.head_dim, spec_.bits), footprint.activation);
   return std::max(share, compare_out(found.out, footprint.activation));
 }
 

@@ -24,6 +24,9 @@ struct AttentionCase {
   float sharpness = 1;  // the deviation of the scores
   // The last dimension, which must not be turned, adds more than fp16 holds to every q . k.
   bool huge_products = false;
+  int bits = 16;
+  // Every frequency is 0. Unless they have a norm, keys then reach the quantiser alike on every back end.
+  bool unturned = false;
 };
 
 inline std::string name_of(const AttentionCase& spec) { return spec.name; }
@@ -45,7 +48,7 @@ class AttentionCheck {
     int tokens = 0;
   };
   struct Results {
-    std::vector<float> queries;  // [tokens, heads * stored_dim]
+    std::vector<float> queries;  // [tokens, heads * stored_dim]; in expected_, without the padding
     std::vector<float> out;
   };
 

@@ -66,6 +66,30 @@ void add_variants(std::vector<AttentionCase>& cases) {
   }
 }
 
+// What differs with 8 and 4 bits: the tiles' order, the rotation's span, and groups that a head only partly fills.
+void add_quantized(std::vector<AttentionCase>& cases, int bits) {
+  const auto add = [&](const char* name, int heads, int kv_heads, int head_dim, std::vector<Turn> turns) -> auto& {
+    AttentionCase& added = cases.emplace_back(
+        AttentionCase{concat(name, "_d", head_dim, "_kv", bits), heads, kv_heads, head_dim, std::move(turns)});
+    added.bits = bits;
+    added.unturned = true;
+    return added;
+  };
+  for (const int head_dim : {64, 128, 256}) {
+    add("decode", 6, 2, head_dim, {{0, 1}, {8, 1}, {15, 1}, {16, 1}, {63, 1}, kPad, {64, 1}, {161, 1}});
+    add("prefill", 6, 2, head_dim, {{0, 65}, {0, 1}, {0, 17}, {63, 2}, {100, 33}});
+    add("long_decode", 3, 1, head_dim, {{1100, 1}});
+    add("window", 2, 1, head_dim, {{16, 1}, {17, 1}, {200, 1}, {0, 40}, {90, 50}}).window = 17;
+    AttentionCase& turned = add("rope_and_norm", 4, 2, head_dim, {{70, 1}, kPad, {50, 30}});
+    turned.unturned = false;
+    turned.qk_norm = true;
+    turned.frequencies = head_dim / 8;
+  }
+  for (const int head_dim : {8, 16, 80, 96, 136}) add("mixed", 3, 1, head_dim, {{70, 1}, kPad, {30, 40}, {0, 3}});
+  add("many_heads", 34, 2, 64, {{40, 1}, {0, 130}});  // enough for a thread of RopeAndCache to take several
+  add("sharp_scores", 4, 2, 128, {{300, 1}, {50, 30}}).sharpness = 12;
+}
+
 }  // namespace
 
 std::vector<AttentionCase> attention_cases() {
@@ -74,6 +98,7 @@ std::vector<AttentionCase> attention_cases() {
   add_lengths(cases);
   add_windows(cases);
   add_variants(cases);
+  for (const int bits : {8, 4}) add_quantized(cases, bits);
   return cases;
 }
 

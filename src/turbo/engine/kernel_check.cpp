@@ -100,6 +100,14 @@ void add_attention(std::vector<Case>& cases, const ModelSpec& spec, const Plan& 
       attention.frequencies = spec.rope.frequencies.size();
       attention.qk_norm = mixer.qk_norm;
       attention.rope_scale = spec.rope.scale == 1 ? 1 : 1.25f;
+      attention.bits = plan.kv_bits;
+      cases.push_back(case_of(attention));
+      if (plan.kv_bits == 16) return;
+      // Only keys that every back end quantises alike allow a close comparison.
+      attention.name += concat("_kv", plan.kv_bits);
+      attention.unturned = true;
+      attention.qk_norm = false;
+      attention.rope_scale = 1;
       cases.push_back(case_of(attention));
     };
     add("decode", {{std::min(kSplitHistory, plan.session_len - 1), 1}, {kPadding, 1}, {2, 1}}, 0);

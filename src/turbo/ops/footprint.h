@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "turbo/core/math.h"
 #include "turbo/ops/kv_layout.h"
 #include "turbo/ops/matrix.h"
 
@@ -36,7 +37,7 @@ struct Footprint {
   int64_t (*scratch_bytes)(const OpLimits& limits);
 
   int stored_dim(int head_dim, int kv_bits) const {
-    return kv_bits == 16 ? stored_head_dim(head_dim) : quantized_head_dim(head_dim);
+    return round_up(stored_head_dim(head_dim), kv_bits == 16 ? 1 : kKvGroup);
   }
 };
 

@@ -19,11 +19,8 @@ struct KvCache {
   int kv_heads = 0;
   int head_dim = 0;    // a multiple of 8
   int stored_dim = 0;  // head_dim, padded as Footprint::stored_dim says
-  int bits = 16;       // 16, 8 or 4
+  int bits = 16;       // 16 for fp16; or 8 or 4, as ops/kv_quantize.h says
 };
-
-// The same on every back end, so that they all round alike.
-constexpr int quantized_head_dim(int head_dim) { return head_dim <= 64 ? 64 : head_dim <= 128 ? 128 : 256; }
 
 // In units of two bytes. A page's bytes are a multiple of 256.
 constexpr int64_t kv_page_elements(int kv_heads, int stored_dim, int bits = 16) {

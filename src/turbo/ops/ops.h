@@ -103,6 +103,7 @@ struct Scale {
 // For each head of q and k: RMS norm if it has weights, then RoPE, which turns the pairs (i, i + frequencies.columns)
 // by the fp32 product position * frequencies[i] and multiplies them by rope_scale; later dimensions pass through.
 // Then q goes to `queries`, and k and v to the cache, all padded with zeros to stored_dim.
+// With a cache of 8 or 4 bits all three are rotated first, and Attention rotates its output back: see kv_quantize.h.
 // A padding token gets zero queries and leaves the cache alone.
 struct RopeAndCache {
   Tensor qkv;  // [tokens, (heads + 2 * kv_heads) * head_dim] act

@@ -261,7 +261,8 @@ class Validator {
           ", found ", found.kv_heads);
     multiple_of_8("head_dim", found.head_dim);
     within("dimensions a head", found.head_dim, std::min<int64_t>(limits_.head_dim, kMaxHeadDim));
-    check(found.bits == 16, "expected a cache of 16 bits, found ", found.bits);
+    check(found.bits == 16 || found.bits == 8 || found.bits == 4, "expected a cache of 16, 8 or 4 bits, found ",
+          found.bits);
     const int stored_dim = footprint_.stored_dim(found.head_dim, found.bits);
     check(found.stored_dim == stored_dim, "expected a stored_dim of ", stored_dim, ", found ", found.stored_dim);
     tensor("cache", found.pages, DType::f16, found.pages.rows, kv_page_elements(found.kv_heads, stored_dim, found.bits),

@@ -119,6 +119,14 @@ TEST_P(KernelCheck, RightKernelsPassWhateverTheModel) {
     if (index % 3 == 2) spec.rope.scale = 1.1f;
     WrongKernel none{""};
     EXPECT_NO_THROW(start(spec, none)) << index;
+    if (index % 5 >= 3) continue;
+    Plan plan = plan_for(spec);
+    plan.kv_bits = index % 2 ? 4 : 8;
+    std::vector<check::Case> cases = start_up_cases(spec, plan, GetParam());
+    const auto other_op = [](const check::Case& it) { return it.op != std::string("RopeAndCache, Attention"); };
+    cases.erase(std::remove_if(cases.begin(), cases.end(), other_op), cases.end());
+    EXPECT_NE(cases.back().name.find(concat("_kv", plan.kv_bits)), std::string::npos) << cases.back().name;
+    EXPECT_NO_THROW(check::require_cases(subject_with(GetParam(), none), cases)) << index;
   }
 }
 

@@ -70,6 +70,8 @@ TEST_F(Validation, AttentionChecksItsBatchAndCache) {
   expect_refusal(attention, [](Attention& op) { op.batch.decoding = 3; }, "0 to 2 decoding sequences, found 3");
   expect_refusal(attention, [](Attention& op) { op.heads = 3; }, "KV heads that divides 3, found 2");
   expect_refusal(attention, [](Attention& op) { op.cache.stored_dim = 16; }, "a stored_dim of 8, found 16");
+  expect_refusal(attention, [](Attention& op) { op.cache.bits = 2; }, "a cache of 16, 8 or 4 bits, found 2");
+  expect_refusal(attention, [](Attention& op) { op.cache.bits = 8; }, "a stored_dim of 32, found 8");
   expect_refusal(attention, [](Attention& op) { op.scale = NAN; }, "a positive scale, found nan");
 }
 

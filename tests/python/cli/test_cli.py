@@ -175,11 +175,16 @@ def test_convert_writes_a_model_that_chats_alike(turbo, tiny, reply, tmp_path):
 
 @pytest.mark.parametrize(
     ("flag", "cause"),
-    [("--quant-policy=int8", "quantised KV cache"), ("--tool-call-parser=glm47", "glm47")],
+    [("--quant-policy=fp8", "fp8 KV cache"), ("--tool-call-parser=glm47", "glm47")],
 )
 def test_lmdeploys_values_that_turbo_lacks_are_explained(turbo, tiny, flag, cause):
     status, _, err = turbo("chat", tiny, "--prompt=Hi", flag)
     assert status == 1 and cause in err
+
+
+@pytest.mark.parametrize(("policy", "bits"), [("8", 8), ("int8", 8), ("4", 4), ("INT4", 4)])
+def test_the_cache_has_its_bits_by_number_or_by_name(policy, bits):
+    assert engine_config(parse("--quant-policy", policy)).quant_policy == bits
 
 
 @pytest.mark.parametrize("policy", ["0", "none"])

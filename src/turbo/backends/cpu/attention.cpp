@@ -5,6 +5,7 @@
 
 #include "turbo/backends/cpu/launch.h"
 #include "turbo/core/math.h"
+#include "turbo/ops/kv_quantize.h"
 
 namespace turbo::cpu {
 namespace {
@@ -31,10 +32,12 @@ class Queries {
     first_ = static_cast<int>(per_head - 1 - index % per_head) * kBlockQueries;
     block_.count = std::min(kBlockQueries, sequence.token_count * group_ - first_);
     block_.dim = op.cache.stored_dim;
+    block_.bits = op.cache.bits;
     block_.scale = op.scale;
     block_.page_table = op.batch.pages.as<int32_t>() + sequence.first_page;
-    block_.tiles = op.cache.pages.as<uint16_t>() + kv_page_elements(kv_head_, block_.dim);
+    block_.tiles = op.cache.pages.as<uint16_t>() + kv_page_elements(kv_head_, block_.dim, block_.bits);
     block_.page_stride = op.cache.pages.stride;
+    block_.tile_bytes = kv_page_elements(1, block_.dim, block_.bits) / 2 * sizeof(uint16_t);
     for (int i = 0; i < block_.count; ++i) {
       block_.visible[i] = visible_from(op, sequence.start + token(i));
       const float* query = op.queries.row<float>(sequence.first_token + token(i)) + head(i) * block_.dim;
@@ -68,6 +71,7 @@ class Queries {
       float* out = op_.out.row<float>(sequence_.first_token + token(i)) + head(i) * head_dim;
       const float factor = sequence_.slot == kPadding ? 0 : 1 / states_[i].total;
       for (int d = 0; d < head_dim; ++d) out[d] = factor * sums_[i * block_.dim + d];
+      if (block_.bits != 16) rotate_head(out, head_dim);
     }
   }
 

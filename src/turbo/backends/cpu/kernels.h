@@ -38,13 +38,18 @@ struct Range {
 // Some queries of one sequence that read the same KV head.
 // Both tiles of a page are panels of fp16 weights, so attention is two products with Linear's inner loop:
 // keys are [kPageTokens / kPanelRows][dim][kPanelRows], and values [dim / kPanelRows][kPageTokens][kPanelRows].
+// With 8 or 4 bits, a tile is its codes and then its scales, as [groups][kPageTokens]. The codes of keys are
+// [kPageTokens / kPanelRows][groups][a group's bytes][kPanelRows], and those of values
+// [groups][kPageTokens][a group's bytes]. With 4 bits, byte i of a group holds its dimensions i and i + kPanelRows.
 struct AttentionBlock {
   int count;  // at most kBlockQueries
   int dim;
+  int bits;
   float scale;
   const int32_t* page_table;
   const uint16_t* tiles;  // this head's, in page 0
   int64_t page_stride;
+  int64_t tile_bytes;
   Range visible[kBlockQueries];                // neither bound falls from one query to the next
   float queries[kBlockQueries * kMaxHeadDim];  // [count, dim]
 };

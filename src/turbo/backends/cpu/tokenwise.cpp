@@ -4,6 +4,7 @@
 
 #include "turbo/backends/cpu/launch.h"
 #include "turbo/core/math.h"
+#include "turbo/ops/kv_quantize.h"
 
 namespace turbo::cpu {
 namespace {
@@ -64,10 +65,36 @@ class Rotation {
   float sin_[kMaxHeadDim / 2];
 };
 
+// Writes one token of a tile of 8 or 4 bits, where `place(group, byte)` says. Returns the end of the tile.
+template <class Place>
+uint16_t* write_quantized(const KvCache& cache, uint16_t* tile, int offset, const float* head, Place place) {
+  const QuantizedHead quantized = quantize_head(head, cache.head_dim, cache.bits);
+  const int groups = cache.stored_dim / kKvGroup;
+  uint16_t* scales = tile + kPageTokens * cache.stored_dim * cache.bits / 16;
+  for (int group = 0; group < groups; ++group) {
+    const uint8_t* codes = quantized.codes + group * kKvGroup;
+    for (int i = 0; i < kKvGroup * cache.bits / 8; ++i) {
+      reinterpret_cast<uint8_t*>(tile)[place(group, i)] =
+          cache.bits == 8 ? codes[i] : codes[i] | codes[i + kPanelRows] << 4;
+    }
+    scales[group * kPageTokens + offset] = quantized.scales[group];
+  }
+  return scales + groups * kPageTokens;
+}
+
 // AttentionBlock gives the order within the tiles. `key` is [stored_dim], and `value` [head_dim].
 void write_to_cache(const KvCache& cache, int32_t cache_row, int head, const float* key, const float* value) {
   const int dim = cache.stored_dim, offset = cache_row % kPageTokens;
-  uint16_t* keys = cache.pages.row<uint16_t>(cache_row / kPageTokens) + kv_page_elements(head, dim);
+  uint16_t* keys = cache.pages.row<uint16_t>(cache_row / kPageTokens) + kv_page_elements(head, dim, cache.bits);
+  if (cache.bits != 16) {
+    const int groups = dim / kKvGroup, bytes = kKvGroup * cache.bits / 8;
+    uint16_t* values = write_quantized(cache, keys, offset, key, [&](int group, int byte) {
+      return ((offset / kPanelRows * groups + group) * bytes + byte) * kPanelRows + offset % kPanelRows;
+    });
+    write_quantized(cache, values, offset, value,
+                    [&](int group, int byte) { return (group * kPageTokens + offset) * bytes + byte; });
+    return;
+  }
   uint16_t* values = keys + kPageTokens * dim;
   for (int i = 0; i < dim; ++i) {
     keys[(offset / kPanelRows * dim + i) * kPanelRows + offset % kPanelRows] = f32_to_f16(key[i]);
@@ -145,6 +172,7 @@ void launch(const Resources& cpu, const RopeAndCache& op) {
     const float* v = k + cache.kv_heads * cache.head_dim;
     for (int head = 0; head < op.heads; ++head) {
       rotation.apply(q + head * cache.head_dim, op.q_norm, queries + head * cache.stored_dim);
+      if (cache.bits != 16) rotate_head(queries + head * cache.stored_dim, cache.head_dim);
     }
     for (int head = 0; head < cache.kv_heads; ++head) {
       float key[kMaxHeadDim];

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <vector>
 
+#include "turbo/ops/kv_quantize.h"
 #include "turbo/ops/reference/kernels.h"
 
 namespace turbo::reference {
@@ -9,10 +10,30 @@ namespace {
 
 enum Tile { kKeys, kValues };
 
-// [head_dim] fp16. A tile holds its tokens in order, and nothing is padded.
+// A tile holds its tokens in order. Each is [head_dim] fp16, or else its scales and then its packed codes.
 uint16_t* cached(const KvCache& cache, int64_t cache_row, int kv_head, Tile tile) {
   const int64_t token = (kv_head * 2 + tile) * kPageTokens + cache_row % kPageTokens;
-  return cache.pages.row<uint16_t>(cache_row / kPageTokens) + token * cache.head_dim;
+  const int64_t token_elements = kv_page_elements(1, cache.stored_dim, cache.bits) / (2 * kPageTokens);
+  return cache.pages.row<uint16_t>(cache_row / kPageTokens) + token * token_elements;
+}
+
+void write_head(const KvCache& cache, const float* head, uint16_t* stored) {
+  if (cache.bits == 16) return narrow(head, stored, DType::f16, cache.head_dim);
+  const QuantizedHead quantized = quantize_head(head, cache.head_dim, cache.bits);
+  uint16_t* codes = std::copy_n(quantized.scales, cache.stored_dim / kKvGroup, stored);
+  std::fill_n(codes, cache.stored_dim * cache.bits / 16, 0);
+  for (int i = 0; i < cache.head_dim; ++i) codes[i * cache.bits / 16] |= quantized.codes[i] << (i * cache.bits % 16);
+}
+
+void read_head(const KvCache& cache, const uint16_t* stored, float* head) {
+  if (cache.bits == 16) return widen(stored, DType::f16, head, cache.head_dim);
+  QuantizedHead quantized;
+  const uint16_t* codes = stored + cache.stored_dim / kKvGroup;
+  std::copy(stored, codes, quantized.scales);
+  for (int i = 0; i < cache.head_dim; ++i) {
+    quantized.codes[i] = codes[i * cache.bits / 16] >> (i * cache.bits % 16) & ((1 << cache.bits) - 1);
+  }
+  dequantize_head(quantized, cache.head_dim, cache.bits, head);
 }
 
 // One head of q or k, normalised and turned.
@@ -42,7 +63,7 @@ std::vector<float> read_cache(const Attention& op, const BatchSequence& sequence
   for (int64_t i = 0; i < length; ++i) {
     const int64_t position = first + i;
     const int64_t cache_row = int64_t{pages[position / kPageTokens]} * kPageTokens + position % kPageTokens;
-    widen(cached(op.cache, cache_row, kv_head, tile), DType::f16, &rows[i * head_dim], head_dim);
+    read_head(op.cache, cached(op.cache, cache_row, kv_head, tile), &rows[i * head_dim]);
   }
   return rows;
 }
@@ -65,6 +86,7 @@ void attend(const Attention& op, const float* query, const float* keys, const fl
     for (int i = 0; i < head_dim; ++i) sums[i] += weight * values[key * head_dim + i];
   }
   for (int i = 0; i < head_dim; ++i) out[i] = static_cast<float>(sums[i] / total);
+  if (op.cache.bits != 16) rotate_head(out, head_dim);
 }
 
 int first_visible(const Attention& op, int position) {
@@ -81,8 +103,8 @@ void attend_group(const Attention& op, const BatchSequence& sequence, int kv_hea
     const int first = first_visible(op, position);
     const int64_t skipped = (first - first_read) * head_dim;
     for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-      attend(op, op.queries.row<float>(token) + head * head_dim, &keys[skipped], &values[skipped], position - first + 1,
-             op.out.row<float>(token) + head * head_dim);
+      attend(op, op.queries.row<float>(token) + head * op.cache.stored_dim, &keys[skipped], &values[skipped],
+             position - first + 1, op.out.row<float>(token) + head * head_dim);
     }
   }
 }
@@ -95,21 +117,20 @@ void run(const RopeAndCache& op) {
     const int32_t position = op.batch.positions.as<int32_t>()[token];
     const int32_t cache_row = op.batch.cache_rows.as<int32_t>()[token];
     float* queries = op.queries.row<float>(token);
-    if (cache_row == kPadding) {
-      std::fill_n(queries, op.queries.columns, 0.0f);
-      continue;
-    }
+    std::fill_n(queries, op.queries.columns, 0.0f);
+    if (cache_row == kPadding) continue;
     const float* q = op.qkv.row<float>(token);
     const float* k = q + op.heads * head_dim;
     const float* v = k + op.cache.kv_heads * head_dim;
     for (int head = 0; head < op.heads; ++head) {
-      const std::vector<float> query = rope(op, q + head * head_dim, op.q_norm, position);
-      std::copy(query.begin(), query.end(), queries + head * head_dim);
+      std::vector<float> query = rope(op, q + head * head_dim, op.q_norm, position);
+      if (op.cache.bits != 16) rotate_head(query.data(), head_dim);
+      std::copy(query.begin(), query.end(), queries + head * op.cache.stored_dim);
     }
     for (int head = 0; head < op.cache.kv_heads; ++head) {
       const std::vector<float> key = rope(op, k + head * head_dim, op.k_norm, position);
-      narrow(key.data(), cached(op.cache, cache_row, head, kKeys), DType::f16, head_dim);
-      narrow(v + head * head_dim, cached(op.cache, cache_row, head, kValues), DType::f16, head_dim);
+      write_head(op.cache, key.data(), cached(op.cache, cache_row, head, kKeys));
+      write_head(op.cache, v + head * head_dim, cached(op.cache, cache_row, head, kValues));
     }
   }
 }

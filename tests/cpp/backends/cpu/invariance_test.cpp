@@ -138,6 +138,7 @@ struct Heads {
   int kv_heads;
   int head_dim;
   int window;
+  int bits = 16;
 };
 
 // Two sequences that go through RopeAndCache and Attention, over shuffled pages of NaN.
@@ -153,9 +154,9 @@ class TwoSequences {
         out_width_(shape.heads * shape.head_dim),
         inputs_(normal(2 * kLength * in_width_, 6)),
         outputs_(2 * kLength * out_width_) {
-    const int stored_dim = cpu_->footprint().stored_head_dim(shape.head_dim);
-    cache_ = {cpu_.poisoned(DType::f16, 2 * kPages, kv_page_elements(shape.kv_heads, stored_dim)), shape.kv_heads,
-              shape.head_dim, stored_dim};
+    const int stored_dim = cpu_->footprint().stored_dim(shape.head_dim, shape.bits);
+    cache_ = {cpu_.poisoned(DType::f16, 2 * kPages, kv_page_elements(shape.kv_heads, stored_dim, shape.bits)),
+              shape.kv_heads, shape.head_dim, stored_dim, shape.bits};
     std::vector<int32_t> pages(2 * kPages);
     std::iota(pages.begin(), pages.end(), 0);
     std::shuffle(pages.begin(), pages.end(), std::mt19937(threads));
@@ -225,8 +226,9 @@ class TwoSequences {
 };
 
 TEST_P(Invariance, AttentionIgnoresChunksNeighboursPagesAndThreads) {
-  for (const Heads& shape : {Heads{6, 2, 24, 0}, Heads{1, 1, 80, 300}, Heads{kBlockQueries + 1, 1, 8, 70}}) {
-    SCOPED_TRACE(testing::Message() << shape.heads << " heads");
+  for (const Heads& shape : {Heads{6, 2, 24, 0}, Heads{1, 1, 80, 300}, Heads{kBlockQueries + 1, 1, 8, 70},
+                             Heads{4, 2, 24, 0, 8}, Heads{2, 1, 64, 300, 4}}) {
+    SCOPED_TRACE(testing::Message() << shape.heads << " heads, " << shape.bits << " bits");
     TwoSequences whole(GetParam(), 1, shape);
     whole.step(TwoSequences::kLength, 0);
     whole.step(0, TwoSequences::kLength);

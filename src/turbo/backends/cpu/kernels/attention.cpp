@@ -1,10 +1,9 @@
 #include "turbo/backends/cpu/kernels/entries.h"
+#include "turbo/backends/cpu/kernels/kv_tiles.h"
 #include "turbo/backends/cpu/kernels/product.h"
 
 namespace turbo::cpu::TURBO_KERNEL_ISA {
 namespace {
-
-constexpr int64_t kHalfBytes = 2;
 
 // The part of `range` among the `count` positions from `first`, counted from there.
 Range clip(Range range, int first, int count) {
@@ -18,16 +17,49 @@ const uint8_t* keys_of(const AttentionBlock& block, int position) {
 }
 
 const uint8_t* values_of(const AttentionBlock& block, int position) {
-  return keys_of(block, position) + kPageTokens * block.dim * kHalfBytes;
+  return keys_of(block, position) + block.tile_bytes;
 }
 
+// A page's keys or values as a product reads them, and what to prefetch meanwhile.
+struct Tile {
+  const uint8_t* data;
+  const uint8_t* upcoming;
+};
+
+// Makes the tokens `seen` of a stored tile readable as `Format`, until the next call.
+template <int Bits>
+struct TileReader {
+  using Format = F32;
+
+  Tile keys(Tile stored, int dim, Range seen) {
+    QuantizedTile<Bits>{stored.data, stored.upcoming, dim}.expand_keys(seen, wide);
+    return expanded();
+  }
+  Tile values(Tile stored, int dim, Range seen) {
+    QuantizedTile<Bits>{stored.data, stored.upcoming, dim}.expand_values(seen, wide);
+    return expanded();
+  }
+  Tile expanded() const { return {reinterpret_cast<const uint8_t*>(wide), reinterpret_cast<const uint8_t*>(wide)}; }
+
+  alignas(64) float wide[kPageTokens * kMaxHeadDim];
+};
+
+template <>
+struct TileReader<16> {
+  using Format = F16;
+
+  Tile keys(Tile stored, int, Range) { return stored; }
+  Tile values(Tile stored, int, Range) { return stored; }
+};
+
 // Scores whole panels of keys, so some lanes come from unwritten cache. They stay in their lanes until `softmax`.
-void score_page(const AttentionBlock& block, int first, Range seen, const uint8_t* upcoming, float* scores) {
+template <class Format>
+void score_page(const AttentionBlock& block, Tile keys, Range seen, float* scores) {
   const int panel = seen.begin / kPanelRows;
-  const int64_t panel_bytes = block.dim * kPanelRows * kHalfBytes;
-  multiply<F16>({block.queries, block.dim, block.count, scores + panel * kPanelRows, kSpanTokens, false},
-                {keys_of(block, first) + panel * panel_bytes, panel_bytes, (seen.end - 1) / kPanelRows + 1 - panel,
-                 block.dim, upcoming, nullptr});
+  const int64_t panel_bytes = block.dim * kPanelRows * Format::kUnitBytes;
+  multiply<Format>({block.queries, block.dim, block.count, scores + panel * kPanelRows, kSpanTokens, false},
+                   {keys.data + panel * panel_bytes, panel_bytes, (seen.end - 1) / kPanelRows + 1 - panel, block.dim,
+                    keys.upcoming, nullptr});
 }
 
 // Turns one query's scores into weights. A position's lane is fixed, so the order of the total's terms is too.
@@ -53,8 +85,8 @@ SoftmaxState softmax(float* scores, Range visible, float scale) {
 }
 
 // A weight of 0 would not hide a NaN, so only queries that see the same part of the page go together.
-void gather_page(const AttentionBlock& block, int first, const uint8_t* upcoming, const float* weights, float* sums) {
-  const uint8_t* values = values_of(block, first);
+template <class Format>
+void gather_page(const AttentionBlock& block, int first, Tile values, const float* weights, float* sums) {
   for (int query = 0, next = 0; query < block.count; query = next) {
     const Range seen = clip(block.visible[query], first, kPageTokens);
     for (next = query + 1; next < block.count; ++next) {
@@ -62,16 +94,18 @@ void gather_page(const AttentionBlock& block, int first, const uint8_t* upcoming
       if (other.begin != seen.begin || other.end != seen.end) break;
     }
     if (empty(seen)) continue;
-    multiply<F16>({weights + query * kSpanTokens + seen.begin, kSpanTokens, next - query, sums + query * block.dim,
-                   block.dim, true},
-                  {values + seen.begin * kPanelRows * kHalfBytes, kPageTokens * kPanelRows * kHalfBytes,
-                   block.dim / kPanelRows, seen.end - seen.begin, upcoming, nullptr});
+    multiply<Format>(
+        {weights + query * kSpanTokens + seen.begin, kSpanTokens, next - query, sums + query * block.dim, block.dim,
+         true},
+        {values.data + seen.begin * kPanelRows * Format::kUnitBytes, kPageTokens * kPanelRows * Format::kUnitBytes,
+         block.dim / kPanelRows, seen.end - seen.begin, values.upcoming, nullptr});
   }
 }
 
-}  // namespace
-
-void attend(const AttentionBlock& block, int span, SoftmaxState* states, float* sums) {
+template <int Bits>
+void attend_span(const AttentionBlock& block, int span, SoftmaxState* states, float* sums) {
+  using Format = typename TileReader<Bits>::Format;
+  TileReader<Bits> reader;
   alignas(64) float scores[kBlockQueries * kSpanTokens];
   const int origin = span * kSpanTokens;
   const int last = block.visible[block.count - 1].end - 1;
@@ -81,7 +115,9 @@ void attend(const AttentionBlock& block, int span, SoftmaxState* states, float* 
   for (int offset = begin; offset < any.end; offset += kPageTokens) {
     const int next = offset + kPageTokens;
     const uint8_t* upcoming = next < any.end ? keys_of(block, origin + next) : values_of(block, origin + begin);
-    score_page(block, origin + offset, clip(any, offset, kPageTokens), upcoming, scores + offset);
+    const Range seen = clip(any, offset, kPageTokens);
+    const Tile keys = reader.keys({keys_of(block, origin + offset), upcoming}, block.dim, seen);
+    score_page<Format>(block, keys, seen, scores + offset);
   }
   for (int query = 0; query < block.count; ++query) {
     states[query] = softmax(scores + query * kSpanTokens, clip(block.visible[query], origin, kSpanTokens), block.scale);
@@ -91,8 +127,16 @@ void attend(const AttentionBlock& block, int span, SoftmaxState* states, float* 
     const int next = offset + kPageTokens;
     const uint8_t* upcoming =
         next < any.end ? values_of(block, origin + next) : keys_of(block, smaller(origin + next, last));
-    gather_page(block, origin + offset, upcoming, scores + offset, sums);
+    const Range seen = clip(any, offset, kPageTokens);
+    const Tile values = reader.values({values_of(block, origin + offset), upcoming}, block.dim, seen);
+    gather_page<Format>(block, origin + offset, values, scores + offset, sums);
   }
+}
+
+}  // namespace
+
+void attend(const AttentionBlock& block, int span, SoftmaxState* states, float* sums) {
+  (block.bits == 16 ? attend_span<16> : block.bits == 8 ? attend_span<8> : attend_span<4>)(block, span, states, sums);
 }
 
 }  // namespace turbo::cpu::TURBO_KERNEL_ISA

@@ -6,12 +6,14 @@ namespace turbo::cuda {
 void launch(const Attention& op, const Launcher& launcher) {
   if (op.batch.decoding > 0) attention::launch_decode(op, launcher);
   if (op.batch.decoding < op.batch.sequences.rows) attention::launch_prefill(op, launcher);
+  if (op.cache.bits != 16) attention::launch_rotate_back(op, launcher);
 }
 
 void load_attention_kernels() {
   attention::load_decode_kernels();
   attention::load_prefill_kernels();
   attention::load_rope_kernels();
+  attention::load_rotate_back_kernel();
 }
 
 }  // namespace turbo::cuda

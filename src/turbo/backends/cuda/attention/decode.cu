@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "turbo/backends/cuda/attention/phases.cuh"
+#include "turbo/backends/cuda/attention/readers.cuh"
 #include "turbo/backends/cuda/attention/softmax.cuh"
 #include "turbo/backends/cuda/attention/tuning.cuh"
 
@@ -155,20 +156,22 @@ __device__ Split find_split(const Decode<kDim>& op) {
 }
 
 // One step. Its slabs of keys and then of values pass through a ring of registers, which usually holds them all.
-template <int kDim>
+template <int kDim, int kBits>
 __device__ void attend(RowTile<kDim>& tile, const Chunk* queries, const Chunk* keys, int first_key, int position,
                        const Scoring& scoring) {
   using Tuning = DecodeTuning<kDim>;
+  using Reader = SlabReader<kBits>;
   constexpr int kKeyTiles = Tuning::kKeys / kSlabRows, kDimSlabs = kDim / kSlabDims, kSlabs = kKeyTiles * kDimSlabs;
   constexpr int kRing = std::min<int>(2 * kSlabs, Tuning::kRegisters * sizeof(uint32_t) / sizeof(Slab));
 
-  Slab ring[kRing];
+  typename Reader::Loaded ring[kRing];
+  const auto written_in = [&](int slab) { return position + 1 - first_key - slab / kDimSlabs * kSlabRows; };
   const auto request = [&](int n) {
-    const int slab = n % kSlabs, written = position + 1 - first_key - slab / kDimSlabs * kSlabRows;
+    const int slab = n % kSlabs, written = written_in(slab);
     if (n < kSlabs) {
-      ring[n % kRing] = load_global_keys(keys + slab * kSlabChunks);
+      ring[n % kRing] = Reader::load_keys(keys + slab * kSlabStride<kBits>);
     } else if (n < 2 * kSlabs) {
-      ring[n % kRing] = load_global_values(keys + Pages<kDim>::kKeysToValues + slab * kSlabChunks, written);
+      ring[n % kRing] = Reader::load_values(keys + kKeysToValues<kDim, kBits> + slab * kSlabStride<kBits>, written);
     }
   };
 #pragma unroll
@@ -177,7 +180,8 @@ __device__ void attend(RowTile<kDim>& tile, const Chunk* queries, const Chunk* k
   Sums scores[kKeyTiles] = {};
 #pragma unroll
   for (int n = 0; n < kSlabs; ++n) {
-    add_scores(scores[n / kDimSlabs], load_queries(queries + n % kDimSlabs * kSlabChunks), ring[n % kRing]);
+    add_scores(scores[n / kDimSlabs], load_queries(queries + n % kDimSlabs * kSlabChunks),
+               Reader::keys(ring[n % kRing]));
     request(n + kRing);
   }
 
@@ -188,7 +192,8 @@ __device__ void attend(RowTile<kDim>& tile, const Chunk* queries, const Chunk* k
 #pragma unroll
   for (int slab = 0; slab < kSlabs; ++slab) {
     const int n = kSlabs + slab;
-    add_values(tile.output[slab % kDimSlabs], weights[slab / kDimSlabs], arrange_values(ring[n % kRing]));
+    add_values(tile.output[slab % kDimSlabs], weights[slab / kDimSlabs],
+               Reader::values(ring[n % kRing], written_in(slab)));
     request(n + kRing);
   }
 }
@@ -255,7 +260,7 @@ __device__ void merge_and_write(const Decode<kDim>& op, const Target target, con
 }
 
 // The grid is [splits of all sequences][KV heads][row tiles].
-template <int kDim>
+template <int kDim, int kBits>
 __global__ void __launch_bounds__(kDecodeWarps* kWarp, 1) decode_attention(const Decode<kDim> op) {
   constexpr int kKeys = DecodeTuning<kDim>::kKeys, kKeyChunks = Pages<kDim>::kKeyChunks;
   extern __shared__ Chunk memory[];
@@ -286,9 +291,9 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp, 1) decode_attention(const
   RowTile<kDim> tile;
 #pragma unroll 1
   for (; key <= split.position; key += stride) {
-    const Chunk* keys = op.pages.keys(page, kv_head, unsigned(key) % kPageTokens);
+    const Chunk* keys = op.pages.template keys<kBits>(page, kv_head, unsigned(key) % kPageTokens);
     page = page_of(key + stride);
-    attend(tile, shared.queries[0], keys, key, split.position, op.scoring);
+    attend<kDim, kBits>(tile, shared.queries[0], keys, key, split.position, op.scoring);
   }
   tile.finish();
 
@@ -298,7 +303,7 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp, 1) decode_attention(const
   merge_and_write(op, shared.target, of_warps);
 }
 
-template <int kDim>
+template <int kDim, int kBits>
 void launch_decode(const Attention& op, const Launcher& launcher) {
   const Operands<kDim> operands(op);
   const int sequences = op.batch.decoding, rows = std::min(operands.group, kSlabRows);
@@ -318,18 +323,18 @@ void launch_decode(const Attention& op, const Launcher& launcher) {
   const int splits = std::max<int64_t>(sequences, std::min(wanted, room / blocks_per_split));
 
   const Partials<kDim> partials(launcher.scratch, int64_t{splits} * blocks_per_split, rows);
-  launcher("decode attention", decode_attention<kDim>, dim3(row_tiles, op.cache.kv_heads, splits), warps * kWarp,
+  launcher("decode attention", decode_attention<kDim, kBits>, dim3(row_tiles, op.cache.kv_heads, splits), warps * kWarp,
            shared_bytes(warps), Decode<kDim>{operands, sequences, splits - sequences + 1, partials, launcher.counters});
 }
 
 }  // namespace
 
 void launch_decode(const Attention& op, const Launcher& launcher) {
-  with_stored_dim(op.cache, [&](auto dim) { launch_decode<dim>(op, launcher); });
+  with_layout(op.cache, [&](auto dim, auto bits) { launch_decode<dim, bits>(op, launcher); });
 }
 
 void load_decode_kernels() {
-  for_each_stored_dim([](auto dim) { load_kernel(decode_attention<dim>, kMaxSharedBytes); });
+  for_each_layout([](auto dim, auto bits) { load_kernel(decode_attention<dim, bits>, kMaxSharedBytes); });
 }
 
 }  // namespace turbo::cuda::attention

@@ -3,8 +3,8 @@
 //   scores [16 rows, 16 keys] += queries [16 rows, 32 dims] . keys [16 keys, 32 dims]^T
 //   output [16 rows, 32 dims] += weights [16 rows, 16 keys] . values [16 keys, 32 dims]
 //
-// Only this file knows which lane holds what. A sum does not care about the order of its terms, so dimensions and keys
-// enter each MMA in the order in which wide loads deliver them.
+// Only this file and readers.cuh know which lane holds what. A sum does not care about the order of its terms, so
+// dimensions and keys enter each MMA in the order in which wide loads deliver them.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>

@@ -34,9 +34,11 @@ struct Operands {
 
 void launch_decode(const Attention& op, const Launcher& launcher);
 void launch_prefill(const Attention& op, const Launcher& launcher);
+void launch_rotate_back(const Attention& op, const Launcher& launcher);
 
 void load_decode_kernels();
 void load_prefill_kernels();
 void load_rope_kernels();
+void load_rotate_back_kernel();
 
 }  // namespace turbo::cuda::attention

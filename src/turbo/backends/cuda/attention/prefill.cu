@@ -1,6 +1,7 @@
 // Flash attention for the sequences that bring several tokens. A sequence's rows are its [tokens][query heads of one KV
 // head], so a block's rows share their keys and span few positions. Keys arrive in shared memory while the values
 // before them are used, and values while their keys are.
+#include "turbo/backends/cuda/attention/codes.cuh"
 #include "turbo/backends/cuda/attention/phases.cuh"
 #include "turbo/backends/cuda/attention/softmax.cuh"
 #include "turbo/backends/cuda/attention/tuning.cuh"
@@ -8,11 +9,11 @@
 namespace turbo::cuda::attention {
 namespace {
 
-template <int kDim>
+template <int kDim, int kBits>
 struct Shape {
-  static constexpr int kWarps = prefill_tuning(kDim).warps;
-  static constexpr int kRowTiles = prefill_tuning(kDim).row_tiles;
-  static constexpr int kKeys = prefill_tuning(kDim).keys;
+  static constexpr int kWarps = prefill_tuning(kDim, kBits).warps;
+  static constexpr int kRowTiles = prefill_tuning(kDim, kBits).row_tiles;
+  static constexpr int kKeys = prefill_tuning(kDim, kBits).keys;
   static constexpr int kThreads = kWarps * kWarp;
   static constexpr int kWarpRows = kRowTiles * kSlabRows;
   static constexpr int kRows = kWarps * kWarpRows;
@@ -39,69 +40,95 @@ struct Rows {
   unsigned group;
 };
 
-template <int kDim>
+template <int kDim, int kBits>
 struct PrefillShared {
-  using S = Shape<kDim>;
+  using S = Shape<kDim, kBits>;
   Chunk queries[S::kWarps][S::kRowTiles][S::kDimSlabs][kSlabChunks];
   Chunk keys[S::kKeyTiles][S::kDimSlabs][kSlabChunks];
   Chunk values[S::kKeyTiles][S::kDimSlabs][kSlabChunks];
   Rows rows;  // the main loop has no registers to spare for it
 };
 
-// Brings a block's keys and values to shared memory, by turns.
-template <int kDim>
+// A chunk on its way through registers.
+template <int kBits>
+struct Held {
+  // This thread's chunk of the `index`th slab from `first` on, or zeros.
+  __device__ void load(const Chunk* first, unsigned index, bool wanted) {
+    const auto& slab = reinterpret_cast<const QuantizedSlab<kBits>*>(first)[index];
+    const unsigned place = threadIdx.x % kSlabChunks;
+    codes = __ldcg(slab.codes + place);
+    scale = wanted ? __ldcg(slab.scales + key_at(place)) : 0;
+  }
+  __device__ Chunk chunk() const { return expand_chunk<kBits>(codes, scale); }
+
+  Codes<kBits> codes;
+  uint32_t scale;
+};
+
+template <>
+struct Held<16> {
+  __device__ Chunk chunk() const { return halves; }
+
+  Chunk halves;
+};
+
+// Brings a block's keys and values to shared memory, by turns and in fp16.
+template <int kDim, int kBits>
 class Pipeline {
  public:
-  __device__ Pipeline(Chunk* to, const Chunk* from) { request(to, from, Shape<kDim>::kKeys); }
+  __device__ Pipeline(Chunk* to, const Chunk* from) { request(to, from, Shape<kDim, kBits>::kKeys); }
 
   // A barrier, after which the tile that was last requested is whole, and `to` is no longer read. Requests the next
   // tile, with zeros for the keys from `written` on.
-  __device__ void advance(Chunk* to, const Chunk* from, int written = Shape<kDim>::kKeys) {
+  __device__ void advance(Chunk* to, const Chunk* from, int written = Shape<kDim, kBits>::kKeys) {
     complete();
     // Loads into registers go before the barrier, or the compiler would put them off until they are needed.
-    if constexpr (kArch < 80) request(to, from, written);
+    if constexpr (!kAsync) request(to, from, written);
     __syncthreads();
-    if constexpr (kArch >= 80) request(to, from, written);
+    if constexpr (kAsync) request(to, from, written);
   }
 
   // Ends this thread's part of the last request.
   __device__ void complete() {
-    if constexpr (kArch >= 80) {
+    if constexpr (kAsync) {
       asm volatile("cp.async.wait_all;" ::: "memory");
     } else {
 #pragma unroll
-      for (int i = 0; i < kChunks; ++i) to_[i * S::kThreads] = held_[i];
+      for (int i = 0; i < kChunks; ++i) to_[i * S::kThreads] = held_[i].chunk();
     }
   }
 
  private:
-  using S = Shape<kDim>;
+  using S = Shape<kDim, kBits>;
+  static constexpr bool kAsync = kArch >= 80 && kBits == 16;
   static constexpr int kChunks = S::kKeyTiles * S::kDimSlabs * kSlabChunks / S::kThreads;
 
   __device__ void request(Chunk* to, const Chunk* from, int written) {
     to_ = to + threadIdx.x;
-    from += threadIdx.x;
+    if constexpr (kBits == 16) from += threadIdx.x;
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       const unsigned slab = i * (S::kThreads / kSlabChunks) + threadIdx.x % S::kThreads / kSlabChunks;
       const int key = slab / S::kDimSlabs * kSlabRows + key_at(threadIdx.x % kSlabChunks);
       const bool wanted = key < written;
-      if constexpr (kArch >= 80) {
+      if constexpr (kAsync) {
         const unsigned address = __cvta_generic_to_shared(to_ + i * S::kThreads);
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from + i * S::kThreads),
                      "r"(wanted ? 16 : 0)
                      : "memory");
+      } else if constexpr (kBits == 16) {
+        held_[i].halves = wanted ? __ldcg(from + i * S::kThreads) : Chunk{};
       } else {
-        held_[i] = wanted ? __ldcg(from + i * S::kThreads) : Chunk{};
+        held_[i].load(from, slab, wanted);
       }
     }
   }
 
   Chunk* to_;
-  Chunk held_[kChunks];  // where there is no cp.async
+  Held<kBits> held_[kChunks];  // unless cp.async serves
 };
 
-template <int kDim>
+template <int kDim, int kBits>
 struct Prefill : Operands<kDim> {
   int first_sequence;  // and its first token, since each sequence before it has one
   int sequence_count;
@@ -109,14 +136,14 @@ struct Prefill : Operands<kDim> {
 
   // The tiles of all sequences are numbered in one series, with a gap of at most one between two sequences.
   __host__ __device__ int first_tile(int sequence, int first_token) const {
-    return int64_t{first_token - first_sequence} * this->group / Shape<kDim>::kRows + sequence - first_sequence;
+    return int64_t{first_token - first_sequence} * this->group / Shape<kDim, kBits>::kRows + sequence - first_sequence;
   }
 };
 
 // The grid is [tiles, the last and longest first][KV heads]. A tile in a gap has no rows.
-template <int kDim>
-__device__ Rows find_rows(const Prefill<kDim>& op) {
-  using S = Shape<kDim>;
+template <int kDim, int kBits>
+__device__ Rows find_rows(const Prefill<kDim, kBits>& op) {
+  using S = Shape<kDim, kBits>;
   const int tile = (gridDim.x - 1 - blockIdx.x) / op.kv_heads;
   int index = op.first_sequence;
 #pragma unroll 1
@@ -159,12 +186,12 @@ __device__ void stage_output(Chunk (&slabs)[kDim / kSlabDims][kSlabChunks], RowT
   }
 }
 
-template <int kDim>
-__global__ void __launch_bounds__(Shape<kDim>::kThreads, 1) prefill_attention(const Prefill<kDim> op) {
-  using S = Shape<kDim>;
+template <int kDim, int kBits>
+__global__ void __launch_bounds__(Shape<kDim, kBits>::kThreads, 1) prefill_attention(const Prefill<kDim, kBits> op) {
+  using S = Shape<kDim, kBits>;
   constexpr int kKeyChunks = Pages<kDim>::kKeyChunks;
   extern __shared__ Chunk memory[];
-  auto& shared = *reinterpret_cast<PrefillShared<kDim>*>(memory);
+  auto& shared = *reinterpret_cast<PrefillShared<kDim, kBits>*>(memory);
   const int warp = threadIdx.x / kWarp, warp_row = warp * S::kWarpRows;
 
   const Rows found = find_rows(op);
@@ -174,7 +201,8 @@ __global__ void __launch_bounds__(Shape<kDim>::kThreads, 1) prefill_attention(co
 
   int key = op.scoring.first_key(found.first_position) / S::kKeys * S::kKeys;
   int page = op.tables[found.first_page + key / kPageTokens];
-  Pipeline<kDim> pipeline(shared.keys[0][0], op.pages.keys(page, found.kv_head, key % kPageTokens));
+  Pipeline<kDim, kBits> pipeline(shared.keys[0][0],
+                                 op.pages.template keys<kBits>(page, found.kv_head, key % kPageTokens));
 
 #pragma unroll
   for (int t = 0; t < S::kRowTiles; ++t) {
@@ -188,11 +216,13 @@ __global__ void __launch_bounds__(Shape<kDim>::kThreads, 1) prefill_attention(co
   }
   __syncthreads();
 
-  const auto keys_at = [&](int page, unsigned key) { return op.pages.keys(page, rows.kv_head, key % kPageTokens); };
+  const auto keys_at = [&](int page, unsigned key) {
+    return op.pages.template keys<kBits>(page, rows.kv_head, key % kPageTokens);
+  };
   RowTile<kDim> tiles[S::kRowTiles];
 #pragma unroll 1
   do {
-    const Chunk* values = keys_at(page, key) + Pages<kDim>::kKeysToValues;
+    const Chunk* values = keys_at(page, key) + kKeysToValues<kDim, kBits>;
     page = op.tables[rows.first_page + unsigned(min(key + S::kKeys, rows.last_position)) / kPageTokens];
     pipeline.advance(shared.values[0][0], values, rows.last_position + 1 - key);
 
@@ -249,23 +279,25 @@ __global__ void __launch_bounds__(Shape<kDim>::kThreads, 1) prefill_attention(co
   }
 }
 
-template <int kDim>
+template <int kDim, int kBits>
 void launch_prefill(const Attention& op, const Launcher& launcher) {
-  static_assert(sizeof(PrefillShared<kDim>) <= kMaxSharedBytes);
-  const Prefill<kDim> prefill{Operands<kDim>(op), op.batch.decoding, int(op.batch.sequences.rows), op.cache.kv_heads};
+  static_assert(sizeof(PrefillShared<kDim, kBits>) <= kMaxSharedBytes);
+  const Prefill<kDim, kBits> prefill{Operands<kDim>(op), op.batch.decoding, int(op.batch.sequences.rows),
+                                     op.cache.kv_heads};
   const int tiles = prefill.first_tile(prefill.sequence_count, op.queries.rows);
-  launcher("prefill attention", prefill_attention<kDim>, tiles * op.cache.kv_heads, Shape<kDim>::kThreads,
-           sizeof(PrefillShared<kDim>), prefill);
+  launcher("prefill attention", prefill_attention<kDim, kBits>, tiles * op.cache.kv_heads, Shape<kDim, kBits>::kThreads,
+           sizeof(PrefillShared<kDim, kBits>), prefill);
 }
 
 }  // namespace
 
 void launch_prefill(const Attention& op, const Launcher& launcher) {
-  with_stored_dim(op.cache, [&](auto dim) { launch_prefill<dim>(op, launcher); });
+  with_layout(op.cache, [&](auto dim, auto bits) { launch_prefill<dim, bits>(op, launcher); });
 }
 
 void load_prefill_kernels() {
-  for_each_stored_dim([](auto dim) { load_kernel(prefill_attention<dim>, sizeof(PrefillShared<dim>)); });
+  for_each_layout(
+      [](auto dim, auto bits) { load_kernel(prefill_attention<dim, bits>, sizeof(PrefillShared<dim, bits>)); });
 }
 
 }  // namespace turbo::cuda::attention

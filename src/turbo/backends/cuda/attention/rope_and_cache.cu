@@ -2,6 +2,7 @@
 // teams of stored_dim / 8 lanes take a head each, and each lane a chunk of it.
 #include "turbo/backends/cuda/attention/pages.cuh"
 #include "turbo/backends/cuda/attention/phases.cuh"
+#include "turbo/backends/cuda/attention/quantize.cuh"
 #include "turbo/backends/cuda/attention/tuning.cuh"
 #include "turbo/backends/cuda/kernels.h"
 #include "turbo/backends/cuda/launch.cuh"
@@ -23,6 +24,7 @@ struct Rope {
   int heads, kv_heads, head_dim, pairs;
   float epsilon, rope_scale;
   int block_heads;
+  HeadRotation rotation;
 };
 
 // A block has stored_dim threads.
@@ -74,20 +76,16 @@ __device__ Run<T> load_run(const T* first) {
   return *reinterpret_cast<const Run<T>*>(first);
 }
 
-__device__ void unpack(const Chunk& chunk, float (&values)[kChunkDims]) {
-  half halves[kChunkDims];
-  memcpy(halves, &chunk, sizeof chunk);
-#pragma unroll
-  for (int i = 0; i < kChunkDims; ++i) values[i] = __half2float(halves[i]);
-}
-
-__device__ Chunk pack(const float (&values)[kChunkDims]) {
-  return {pack_halves(values[0], values[1]), pack_halves(values[2], values[3]), pack_halves(values[4], values[5]),
-          pack_halves(values[6], values[7])};
+// One lane's chunk of a key or a value, for a cache of 8 or 4 bits. `slab` is where it belongs.
+template <int kBits>
+__device__ void store(const QuantizedChunk<kBits>& quantized, Chunk* slab, unsigned key, unsigned chunk) {
+  auto& stored = *reinterpret_cast<QuantizedSlab<kBits>*>(slab);
+  stored.codes[place_in_slab(key, chunk)] = quantized.codes;
+  if (chunk == 0) stored.scales[key] = quantized.scale;
 }
 
 // The grid is [heads / block_heads][tokens].
-template <int kDim>
+template <int kDim, int kBits>
 __global__ void __launch_bounds__(kDim) rope_and_cache(const Rope<kDim> op) {
   constexpr unsigned kLanes = Pages<kDim>::kKeyChunks;
   __shared__ Dimensions<kDim> dimensions;
@@ -115,8 +113,10 @@ __global__ void __launch_bounds__(kDim) rope_and_cache(const Rope<kDim> op) {
   const auto partner = load_run(dimensions.partner + first_dim);
   const float* team = normed + threadIdx.x - chunk;
   const unsigned offset = unsigned(cache_row) % kPageTokens;
-  Chunk* cache = op.pages.keys(unsigned(cache_row) / kPageTokens, 0, offset / kSlabRows * kSlabRows) +
-                 (chunk / kRowChunks * kSlabChunks + place_in_slab(offset % kSlabRows, chunk % kRowChunks));
+  // In the first head's keys: this lane's chunk, or with 8 or 4 bits its slab.
+  Chunk* cache = op.pages.template keys<kBits>(unsigned(cache_row) / kPageTokens, 0, offset / kSlabRows * kSlabRows) +
+                 (chunk / kRowChunks * kSlabStride<kBits> +
+                  (kBits == 16 ? place_in_slab(offset % kSlabRows, chunk % kRowChunks) : 0));
 #pragma unroll
   for (int turn = 0; turn < kRopeHeads; ++turn) {
     if (first_head + turn * kTeams >= end_head) break;
@@ -139,17 +139,29 @@ __global__ void __launch_bounds__(kDim) rope_and_cache(const Rope<kDim> op) {
     for (int i = 0; i < kChunkDims; ++i) values[i] = values[i] * own.at[i] + team[partner.at[i]] * other.at[i];
     __syncwarp();
 
+    [[maybe_unused]] QuantizedChunk<kBits> quantized = {};
+    if constexpr (kBits != 16) {
+      if (!is_query) unpack(is_value ? inputs[turn] : pack(values), values);
+      rotate(values, op.rotation);
+      if (__any_sync(kAllLanes, !is_query)) quantized = quantize<kBits>(values);
+    }
+
     if (head >= end_head) continue;
     if (is_query) {
       op.queries[(token * op.heads + head) * kLanes + chunk] = cache_row == kPadding ? Chunk{} : pack(values);
     } else if (cache_row != kPadding) {
       const int kv_head = head - op.heads - is_value * op.kv_heads;
-      cache[(2 * kv_head + is_value) * Pages<kDim>::kKeysToValues] = is_value ? inputs[turn] : pack(values);
+      constexpr int kTile = kKeysToValues<kDim, kBits>;
+      if constexpr (kBits == 16) {
+        cache[(2 * kv_head + is_value) * kTile] = is_value ? inputs[turn] : pack(values);
+      } else {
+        store(quantized, cache + (2 * kv_head + is_value) * kTile, offset % kSlabRows, chunk % kRowChunks);
+      }
     }
   }
 }
 
-template <int kDim>
+template <int kDim, int kBits>
 void launch_rope(const RopeAndCache& op, const Launcher& launcher) {
   const int all_heads = op.heads + 2 * op.cache.kv_heads;
   const bool plenty = op.qkv.rows * ceil_div(all_heads, kTeams) > kRopeBlocks * launcher.multiprocessors;
@@ -168,21 +180,22 @@ void launch_rope(const RopeAndCache& op, const Launcher& launcher) {
                         int(op.frequencies.columns),
                         op.epsilon,
                         op.rope_scale,
-                        block_heads};
+                        block_heads,
+                        HeadRotation(op.cache.head_dim)};
   const dim3 grid(op.qkv.rows, ceil_div(all_heads, block_heads));
-  launcher("RoPE and the cache write", rope_and_cache<kDim>, grid, kDim, 0, rope);
+  launcher("RoPE and the cache write", rope_and_cache<kDim, kBits>, grid, kDim, 0, rope);
 }
 
 }  // namespace
 
 void load_rope_kernels() {
-  for_each_stored_dim([](auto dim) { load_kernel(rope_and_cache<dim>); });
+  for_each_layout([](auto dim, auto bits) { load_kernel(rope_and_cache<dim, bits>); });
 }
 
 }  // namespace attention
 
 void launch(const RopeAndCache& op, const Launcher& launcher) {
-  attention::with_stored_dim(op.cache, [&](auto dim) { attention::launch_rope<dim>(op, launcher); });
+  attention::with_layout(op.cache, [&](auto dim, auto bits) { attention::launch_rope<dim, bits>(op, launcher); });
 }
 
 }  // namespace turbo::cuda

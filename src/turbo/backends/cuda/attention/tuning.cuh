@@ -29,14 +29,15 @@ struct PrefillTuning {
 };
 
 // Where shared memory holds only one block, that block has eight warps if they fit.
-constexpr PrefillTuning prefill_tuning(int dim) {
+// A quantised cache passes through registers on every card, so later ones then take Turing's sizes.
+constexpr PrefillTuning prefill_tuning(int dim, int bits) {
   constexpr PrefillTuning kTable[3][3] = {
       // 64         128         256
       {{4, 2, 32}, {8, 2, 32}, {8, 1, 16}},  // Volta
       {{4, 2, 32}, {8, 1, 32}, {4, 1, 16}},  // Turing
       {{4, 2, 64}, {4, 2, 32}, {4, 1, 32}},  // later
   };
-  return kTable[kArch == 70 ? 0 : kArch == 75 ? 1 : 2][dim / 128];
+  return kTable[kArch == 70 ? 0 : kArch == 75 || bits != 16 ? 1 : 2][dim / 128];
 }
 
 // Beyond kRopeBlocks blocks for each multiprocessor, a thread of RopeAndCache takes kRopeHeads heads instead of one.
