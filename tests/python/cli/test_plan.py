@@ -77,14 +77,21 @@ def test_qwen3_32b_is_refused_on_four_11_gib_cards_with_advice_for_those_four(mo
     found = plan(model("Qwen3-32B"), flags)
     assert not found.fits
     assert {"--tp 8", "--quantize int4"} <= set(found.suggestions)
+    for suggestion in found.suggestions:  # none cuts the session short without saying so
+        asked = re.findall(r"--session-len (\d+)", f"{flags} {suggestion}")[-1]
+        assert plan(model("Qwen3-32B"), f"{flags} {suggestion}").session_len == int(asked)
     assert re.search(r"(?s)Weights .*does not fit.* of weights.*\n  --quantize int4", table(model("Qwen3-32B"), flags))
 
 
 @pytest.mark.parametrize(
     ("name", "flags", "one_of_them"),
     [
+        ("Qwen3-32B", f"--gpu 2080ti {SCENARIO_A}", "--quantize int8 --quant-policy 8"),
         ("Qwen3-32B", "--gpu v100-32gb --quantize int8", "--quantize int4"),
         ("Qwen3-32B", "--gpu 2080ti --gpu-memory 6GiB --devices 0", None),
+        ("Qwen3-32B-AWQ", "--gpu 3090 --session-len 32000", "--quant-policy 8"),
+        ("Qwen3-32B-AWQ", "--gpu 3090 --session-len 40960 --max-prefill-token-num 16384", "--quant-policy 4"),
+        ("Qwen3-32B-AWQ", "--gpu v100-32gb --cache-max-entry-count 0.999", "--cache-max-entry-count"),
         ("Qwen3-32B-AWQ", "--gpu v100-32gb --cache-tokens 1000000", "--cache-tokens"),
         ("Qwen3-32B-AWQ", "--gpu v100-32gb --gpu-memory 10GiB", "--gpu-memory"),
     ],
@@ -113,6 +120,13 @@ def test_the_27b_hybrid_fits_one_v100_with_no_flags(model, plan, table):
 def test_a_mixture_counts_every_expert_and_is_told_to_quantise_them(model, plan):
     assert plan(model("Qwen3-30B-A3B"), "--gpu h100").weights_bytes == pytest.approx(2 * 30.53e9, rel=0.005)
     assert "--quantize int4" in plan(model("Qwen3-30B-A3B"), "--gpu v100-32gb").suggestions
+
+
+@pytest.mark.parametrize("cards", ["2080ti-22gb", "2080ti --gpu-memory 22GiB", "v100-16gb --tp 2"])
+def test_the_27b_hybrid_gets_64000_tokens_on_smaller_cards_with_an_8_bit_cache(model, plan, cards):
+    found = plan(model("Qwen3.6-27B-AWQ"), f"--gpu {cards} --quant-policy 8")
+    assert found.fits
+    assert found.session_len >= 64000
 
 
 def test_the_table_adds_up_and_labels_its_estimates(model, table):
