@@ -164,7 +164,10 @@ def test_metrics_and_the_log_count_what_happened(cpu_engine, caplog):
     parts = (now[f"lmdeploy:request_{part}_time_seconds_sum"] for part in ("queue", "prefill", "decode"))
     assert sum(parts) == pytest.approx(now["lmdeploy:e2e_request_latency_seconds_sum"])
 
+    # A line is written after its answer, so the next request's may come first.
     lines = [record.getMessage() for record in caplog.records if record.name == "turbo.serve.door"]
-    assert [line.split()[1:4] for line in lines] == [["POST", PATHS[0], status] for status in ("200", "200", "400")]
-    assert "prompt=80 cached=64 generated=5 finish=length" in lines[1]
+    assert sorted(line.split()[1:4] for line in lines) == [
+        ["POST", PATHS[0], status] for status in ("200", "200", "400")
+    ]
+    assert "prompt=80 cached=64 generated=5 finish=length" in caplog.text
     assert "private" not in caplog.text
