@@ -9,6 +9,7 @@ from turbo._device import Room, known_room, survey_device
 from turbo._fields import byte_count
 from turbo._plan import make_plan, open_configured, table
 from turbo.cli.flags import add_engine_arguments, engine_config
+from turbo.cli.serve import add_server_arguments
 from turbo.config import EngineConfig
 from turbo.errors import Error, OutOfMemoryError
 
@@ -19,6 +20,10 @@ _JSON_KEYS = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The other flags of `turbo serve` are accepted too, and change no plan."
+    add_server_arguments(parser)
+    for action in parser._actions[1:]:  # all but --help
+        action.help = argparse.SUPPRESS
     parser.add_argument(
         "--gpu",
         type=str.lower,

@@ -45,6 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "and leaves reasoning in the text unless there is --reasoning-parser."
     )
     parser.add_argument(_API_SERVER, dest="api_server", action="store_true", help=argparse.SUPPRESS)
+    add_server_arguments(parser)
+    add_engine_arguments(parser)
+
+
+def add_server_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--chat-template", metavar="FILE", help="a ChatTemplateConfig in JSON")
 
     group = parser.add_argument_group("network")
@@ -59,7 +64,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--proxy-url", metavar="URL", help="register with LMDeploy's proxy")
 
     add_config_arguments(parser.add_argument_group("requests"), kind=ServerConfig)
-    add_engine_arguments(parser)
     lmdeploy_flags.add_arguments(parser)
 
 
@@ -95,6 +99,9 @@ def run(args: argparse.Namespace) -> None:
             await serve(service, access, listener, tls, announce)
 
         with Engine._with_template(args.model, engine_settings, template) as engine:
+            chosen = engine._runtime.plan.session_len
+            if engine_settings.session_len is None and chosen == engine._runtime.spec.context:  # else the plan warns
+                print(f"turbo: session_len is {chosen}: the model's whole context fits in memory", file=sys.stderr)
             try:
                 asyncio.run(main(engine))
             except DeviceError as fault:

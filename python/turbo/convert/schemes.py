@@ -17,7 +17,7 @@ class Scheme:
     method: str
     group: int  # 0 for a whole row
     symmetric: bool
-    dense: tuple[str, ...]  # patterns that are found in the names of modules that stay dense
+    dense: tuple[re.Pattern[str], ...]  # found in the names of modules that stay dense
     head: bool = False  # the head is quantised too
     zero_offset: int = 0  # GPTQ's first format stores each zero less one
     bits: int = 4
@@ -28,7 +28,7 @@ class Scheme:
         """How a matrix is likely to be stored, given the names that its module may go by."""
         group = engine_group(self.group or slot.columns, slot.columns)
         dense = slot.name == "embedding" or slot.stays_dense or (slot.name == "head" and not self.head)
-        if dense or group is None or any(re.search(pattern, module) for pattern in self.dense for module in modules):
+        if dense or group is None or any(pattern.search(module) for pattern in self.dense for module in modules):
             return slot.projection
         return replace(slot.projection, bits=self.bits, group=group, zeros=not self.symmetric, fp8=self.fp8)
 
@@ -39,10 +39,11 @@ def engine_group(stored_group: int, columns: int) -> int | None:
 
 
 def read_scheme(settings: Fields, default_method: str | None = None) -> Scheme:
-    if "quant_method" not in settings and (
-        settings.flag("load_in_4bit", False) or settings.flag("load_in_8bit", False)
-    ):
-        raise settings.error("quant_method", "is bitsandbytes, which is not supported")
+    if "quant_method" not in settings:
+        if settings.flag("load_in_4bit", False) or settings.flag("load_in_8bit", False):
+            raise settings.error("quant_method", "is bitsandbytes, which is not supported")
+        if "quant_algo" in settings:
+            raise settings.error("quant_algo", "marks ModelOpt's quantisation, which is not supported")
     readers = {
         "awq": _read_awq,
         "gptq": _read_gptq,
@@ -60,7 +61,7 @@ def _read_awq(settings: Fields) -> Scheme:
     if settings.text("backend", "") == "llm-awq":
         raise settings.unsupported("backend", "AutoAWQ's layout")
     group = _read_group(settings, "q_group_size" if "q_group_size" in settings else "group_size")
-    dense = tuple(re.escape(name) for name in settings.texts("modules_to_not_convert"))
+    dense = _any_of(settings.texts("modules_to_not_convert"))
     return Scheme("awq", group, not settings.flag("zero_point", True), dense)
 
 
@@ -71,7 +72,7 @@ def _read_gptq(settings: Fields) -> Scheme:
     layout = settings.choice(
         "checkpoint_format" if "checkpoint_format" in settings else "format", _GPTQ_FORMATS, "gptq"
     )
-    dense = [re.escape(name) for name in settings.texts("modules_to_not_convert")]
+    dense = list(_any_of(settings.texts("modules_to_not_convert")))
     overrides = settings.object("dynamic")
     for pattern in overrides.values:
         if pattern.startswith("-:"):
@@ -99,7 +100,7 @@ def _read_fp8(settings: Fields) -> Scheme:
     rows, columns = _read_block(settings, "weight_block_size") if "weight_block_size" in settings else (1, 0)
     # Whole parts of a name: these lists hold a router, mlp.gate, and do not mean mlp.gate_proj.
     names = settings.texts("modules_to_not_convert") + settings.texts("ignored_layers")
-    dense = tuple(rf"(^|\.){re.escape(name.strip('.'))}(\.|$)" for name in names)
+    dense = _any_of([name.strip(".") for name in names], r"(^|\.)", r"(\.|$)")
     return Scheme("fp8", columns, True, dense, bits=8, fp8=True, block_rows=rows)
 
 
@@ -111,10 +112,9 @@ def _read_compressed_tensors(settings: Fields) -> Scheme:
     if settings.values.get("transform_config"):
         raise settings.unsupported("transform_config", "weights that have not been rotated")
     settings.object("sparsity_config").choice("format", ["dense"], "dense")
-    dense = tuple(
-        _pattern(settings, "ignore", name[3:]) if name.startswith("re:") else f"^{re.escape(name)}$"
-        for name in settings.texts("ignore")
-    )
+    ignored = settings.texts("ignore")
+    dense = _any_of([name for name in ignored if not name.startswith("re:")], "^", "$")
+    dense += tuple(_pattern(settings, "ignore", name[3:]) for name in ignored if name.startswith("re:"))
     groups = settings.object("config_groups")
     default = "pack-quantized" if layout == "mixed-precision" else layout
     schemes = [_read_config_group(members, default, dense) for members in map(groups.object, groups.values)]
@@ -123,7 +123,7 @@ def _read_compressed_tensors(settings: Fields) -> Scheme:
     return min(schemes, key=lambda scheme: scheme.bits)  # an estimate that is too large could refuse a model that fits
 
 
-def _read_config_group(members: Fields, default_layout: str, dense: tuple[str, ...]) -> Scheme:
+def _read_config_group(members: Fields, default_layout: str, dense: tuple[re.Pattern[str], ...]) -> Scheme:
     layout = members.choice("format", _COMPRESSED_FORMATS, default_layout)
     weights = members.object("weights")
     packed = layout == "pack-quantized"
@@ -166,9 +166,14 @@ def _read_group(settings: Fields, key: str) -> int:
     return group
 
 
-def _pattern(settings: Fields, key: str, expression: str) -> str:
+def _any_of(names: list[str], before: str = "", after: str = "") -> tuple[re.Pattern[str], ...]:
+    """One pattern for all, since Qwen's releases list about a thousand names."""
+    return (re.compile(f"{before}(?:{'|'.join(map(re.escape, names))}){after}"),) if names else ()
+
+
+def _pattern(settings: Fields, key: str, expression: str) -> re.Pattern[str]:
     """A regular expression that the tools match at the start of a name."""
     try:
-        return re.compile(f"^(?:{expression})").pattern
+        return re.compile(f"^(?:{expression})")
     except re.error as cause:
         raise settings.error(key, f"holds the invalid pattern {expression!r}: {cause}") from None

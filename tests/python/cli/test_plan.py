@@ -11,6 +11,8 @@ from support.real_configs import CONFIGS
 
 from turbo import Engine, _cards, _core
 from turbo.cli import main
+from turbo.convert.fields import Fields
+from turbo.convert.schemes import read_scheme
 
 GIB = 2**30
 SCENARIO_A = "--tp 4 --session-len 32000 --cache-max-entry-count 0.7 --enable-prefix-caching --backend turbomind"
@@ -115,6 +117,36 @@ def test_the_27b_hybrid_fits_one_v100_with_no_flags(model, plan, table):
     state = 48 * 4 * (48 * 128 * 128 + 3 * 10240)  # fp32: a matrix for each head, and the convolution's last inputs
     assert state <= found.state_bytes_per_sequence < 1.05 * state
     assert plan(folder, "--gpu v100-32gb --max-batch-size 1 --session-len 2048").fits
+
+
+def test_a_servers_command_line_can_be_planned_as_it_is(model, plan):
+    folder, flags = model("Qwen3-32B"), f"--gpu 2080ti-22gb {SCENARIO_A}"
+    serving = "--model-name Qwen3-32B --server-port 8000 --max-concurrent-requests 1 --api-keys KEY --eager-mode"
+    assert plan(folder, f"{flags} {serving}") == plan(folder, flags)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "key"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "modules_to_not_convert"),
+        ({"quant_method": "awq"}, "modules_to_not_convert"),
+        ({"quant_method": "gptq"}, "modules_to_not_convert"),
+        (
+            {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"all": {}}},
+            "ignore",
+        ),
+    ],
+)
+def test_a_thousand_dense_modules_are_matched_without_a_pattern_for_each(model, plan, scheme, key):
+    """Qwen's FP8 releases list that many, which is more than `re` keeps compiled."""
+    folder = model("Qwen3.6-27B-AWQ")
+    names = [f"model.language_model.layers.{index}.mlp.down_proj" for index in range(1000)]
+    edit_json(folder / "config.json", quantization_config=scheme | {key: ["lm_head"]})
+    quantized = plan(folder, "--gpu h200").weights_bytes
+    edit_json(folder / "config.json", quantization_config=scheme | {key: ["lm_head", *names]})
+    assert len(read_scheme(Fields.read(folder / "config.json").object("quantization_config")).dense) == 1
+    more_bits = 8 * (plan(folder, "--gpu h200").weights_bytes - quantized) / (64 * 5120 * 17408)
+    assert more_bits == pytest.approx(8 if scheme["quant_method"] == "fp8" else 12, abs=0.3)  # less the scales
 
 
 def test_a_mixture_counts_every_expert_and_is_told_to_quantise_them(model, plan):

@@ -108,6 +108,7 @@ def compressed(weights=None, **members):
         ({"quant_method": "awq", "bits": 8}, "bits is 8"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"load_in_4bit": True}, "bitsandbytes"),
+        ({"quant_algo": "FP8", "producer": {"name": "modelopt"}}, "ModelOpt"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
         ({"quant_method": "awq", "group_size": 16}, "group_size is 16"),
         ({"quant_method": "gptq", "bits": 3}, "bits is 3"),

@@ -12,6 +12,7 @@ import threading
 import pytest
 from support.checkpoints import edit_json, write_checkpoint
 from support.engines import wait_until
+from support.hybrids import write_hybrid
 from support.servers import command, endless, read_raw, send_raw
 
 from turbo.cli import _parser, main, serve
@@ -75,6 +76,13 @@ def test_plain_serve_splits_reasoning_and_can_use_tls(thinker, tmp_path):
         assert (
             "access-control-allow-origin" not in server.get("/health", headers={"origin": "http://a.example"}).headers
         )
+
+
+def test_a_hybrid_starts_with_no_flags_through_a_link_and_says_what_context_it_chose(tmp_path):
+    (tmp_path / "link").symlink_to(write_hybrid(tmp_path / "snapshot", max_position_embeddings=4096).folder)
+    with command(tmp_path / "log", "api_server", tmp_path / "link", "--device", "cpu") as server:
+        assert server.get("/v1/models").json()["data"][0]["max_model_len"] == 4096
+        assert "session_len is 4096: the model's whole context fits" in server.log()
 
 
 def test_sigterm_finishes_open_requests_and_a_second_signal_ends_the_rest(long_winded, tmp_path):
