@@ -100,6 +100,15 @@ def test_a_converted_folder_gives_the_same_logits_and_names_its_new_kinds(tmp_pa
     assert [layer["mixer"]["kind"] for layer in layers] == ["delta_net"] * 3 + ["gated_attention"]
 
 
+@pytest.mark.parametrize("key", ["rope_parameters", "rope_scaling"])
+def test_overrides_reach_the_text_model_whether_or_not_they_are_nested(tmp_path, key):
+    folder = write_hybrid(tmp_path / "plain").folder
+    expected = open_model(write_hybrid(tmp_path / "yarn", rope_parameters=YARN).folder).estimated_spec().rope
+    change = {key: {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}}
+    for overrides in (change, {"text_config": change}):
+        assert open_model(folder, overrides=overrides).estimated_spec().rope == expected
+
+
 def test_quantising_leaves_beta_and_the_decay_dense(tmp_path):
     spec, _ = load(write_hybrid(tmp_path).folder, quantize="int4")
     dense = {slot.name.split(".", 2)[-1] for slot in spec.slots() if not slot.projection.bits}

@@ -4,7 +4,7 @@ import importlib.util
 from pathlib import Path
 
 from turbo.convert.model import Model
-from turbo.convert.spec import GROUPS, ModelSpec
+from turbo.convert.spec import GROUPS, DeltaNet, ModelSpec
 from turbo.errors import Error, ModelError
 from turbo.files import read_text
 
@@ -33,7 +33,10 @@ def calibrate(model: Model, text: str, group: int | None, scratch: Path) -> Path
     if model.quantized or model.converted:
         state = "quantised" if model.quantized else "converted"
         raise ModelError(f"{model.folder} is already {state}, and AWQ needs the original dense checkpoint")
-    group = choose_group(model.estimated_spec(), group)
+    spec = model.estimated_spec()
+    if any(isinstance(layer.mixer, DeltaNet) for layer in spec.layers):
+        raise ModelError(f"{model.folder} has DeltaNet layers, which turbo cannot calibrate: use --quantize int4")
+    group = choose_group(spec, group)
     if importlib.util.find_spec("auto_round") is None:
         raise Error("--quantize awq needs auto-round: install turbo's `awq` extra, or `pip install auto-round`")
 

@@ -41,7 +41,7 @@ class Model:
         self._source, self._quantize = source, quantize
         if "config.json" not in source.names:
             raise source.missing("config.json")
-        config = Fields.read(source.fetch("config.json")).overridden(overrides)
+        config = _overridden(Fields.read(source.fetch("config.json")), overrides)
         self._stored: ConvertedModel | HuggingFaceModel
         if MANIFEST in source.names:
             if overrides:
@@ -105,6 +105,13 @@ class Model:
         with ExitStack() as files, closing(Workers()) as workers:
             weights = self._stored.weights(open_checkpoint(self.folder, names, files, workers), workers)
             yield quantized_weights(weights, self._quantize, workers) if self._quantize else weights
+
+
+def _overridden(config: Fields, changes: Mapping[str, Any]) -> Fields:
+    """A nested text model gets the changes too, or one such as rope_scaling would be ignored."""
+    if "text_config" in config:
+        config = config.overridden({"text_config": {key: changes[key] for key in changes if key != "text_config"}})
+    return config.overridden(changes)
 
 
 def open_model(

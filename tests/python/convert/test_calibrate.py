@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from support.checkpoints import Checkpoint, Quantization, write_checkpoint
 from support.engine_format import load, meant_weights
+from support.hybrids import write_hybrid
 
 from turbo.convert.calibrate import choose_group
 from turbo.convert.cli import main
@@ -28,6 +29,13 @@ def test_awq_gives_a_four_bit_model_that_answers_like_the_dense_one(tmp_path):
     found, expected = Checkpoint(tmp_path, dense.config, meant_weights(spec, arrays)).logits(ids), dense.logits(ids)
     # Four bits leave a tenth of each of seven matrices as independent errors.
     assert np.linalg.norm(found - expected) < 0.1 * 7**0.5 * np.linalg.norm(expected)
+
+
+def test_a_hybrid_is_refused_from_its_config_with_the_mode_that_works(tmp_path, capsys):
+    folder = write_hybrid(tmp_path / "model").folder
+    (folder / "model.safetensors").unlink()
+    assert main([str(folder), str(tmp_path / "out"), "--quantize=awq"]) == 1
+    assert "cannot calibrate: use --quantize int4" in capsys.readouterr().err
 
 
 def test_the_group_must_divide_the_model(tmp_path):

@@ -49,7 +49,8 @@ def write_hybrid(folder, *, dtype="float16", nested=True, quantization=None, sca
         "vision_config": {},
     }
     stored = {name.replace("model.", "model.language_model."): value for name, value in weights.items()}
-    others = dict.fromkeys(["model.visual.merger.norm.weight", "mtp.fc.weight"], np.full(8, np.nan, dtype))
+    unread = ["model.visual.merger.norm.weight", "model.language_model.visual.merger.norm.bias", "mtp.fc.weight"]
+    others = dict.fromkeys(unread, np.full(8, np.nan, dtype))
     meant = save_checkpoint(folder, outer, stored | others, quantization)
     return Checkpoint(folder, config, {name.replace("language_model.", ""): meant[name] for name in stored})
 

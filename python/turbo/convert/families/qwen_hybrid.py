@@ -117,5 +117,6 @@ QWEN3_5 = Family(
     hybrid_origins,
     text_only=("Qwen3_5ForCausalLM", "qwen3_5_text"),
     nested_prefix="model.language_model.",
-    left_out=("model.visual.", "visual.", "mtp.", "model.mtp."),
+    # transformers 5.5 saved the vision tower inside the language model.
+    left_out=("model.visual.", "visual.", "model.language_model.visual.", "mtp.", "model.mtp."),
 )
