@@ -5,6 +5,7 @@ import shutil
 import pytest
 from support.checkpoints import TOKENS
 from support.engines import answer, is_idle, random_prompt, replay
+from support.experts import write_hybrid_experts
 from support.hybrids import write_hybrid
 from support.ranks import ranks_on
 from support.templates import FORGETS_REASONING
@@ -73,6 +74,25 @@ def test_the_cpu_is_bit_identical_in_a_pool_that_evicts_and_preempts(hybrid, tp)
             if engine.stats().preemptions:
                 break
         assert hits > 0
+        assert engine.stats().preemptions > 0
+        assert is_idle(engine)
+
+
+def test_states_share_the_pool_with_a_quantised_cache_in_a_model_with_experts(tmp_path):
+    """A state takes 8 of the 24 blocks, so two requests fit with their prompts, but not with their replies."""
+    folder = write_hybrid_experts(tmp_path, max_position_embeddings=512).folder
+    prompts = [random_prompt(140, seed=seed) for seed in (1, 2)]
+    sampling, fields = SAMPLING | {"max_new_tokens": 150}, {"device": "cpu", "threads": 1, "quant_policy": 4}
+    with Engine(folder, **fields, enable_prefix_caching=False) as engine:
+        alone = [bits(answer(engine, prompt, **sampling)) for prompt in prompts]
+    with Engine(folder, **fields, cache_tokens=16 * PAGE) as engine:
+        answer(engine, prompts[0], max_new_tokens=1)
+        resumed = answer(engine, prompts[0], **sampling)
+        assert (resumed.cached_tokens, bits(resumed)) == (2 * PAGE, alone[0])
+        for _ in range(20):  # on a busy machine, one request may end before the next is queued
+            assert list(map(bits, engine.infer(prompts, **sampling))) == alone
+            if engine.stats().preemptions:
+                break
         assert engine.stats().preemptions > 0
         assert is_idle(engine)
 
