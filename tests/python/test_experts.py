@@ -11,6 +11,7 @@ from support.checkpoints import Checkpoint, edit_json, edit_tensors
 from support.engine_format import load, meant_weights
 from support.engines import answer, random_prompt
 from support.experts import clear_cut, fused, quantized, write_experts, write_hybrid_experts
+from support.hybrids import round_delta_net_inputs
 from support.ranks import ranks_on
 
 import turbo
@@ -32,14 +33,14 @@ def logits(model, ids, device="cpu", **fields):
 
 
 def assert_agrees(checkpoint, device="cpu", tp=1, **fields):
-    ids, expected = clear_cut(checkpoint.oracle(), 40)
+    oracle = checkpoint.oracle()
+    if device == "cuda":
+        round_delta_net_inputs(oracle)
+    ids, expected = clear_cut(oracle, 40)
     found = logits(checkpoint.folder, ids, **ranks_on(device, tp), **fields)
     errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
     rounds_weights = device == "cuda" and ("quantization_config" in checkpoint.config or "quantize" in fields)
-    bound = FLOAT16_QUANTISED if rounds_weights else FLOAT16
-    assert np.sqrt(np.mean(errors**2)) < bound
-    # As in test_hybrid.py: on a card, a DeltaNet head that reads out little magnifies its errors for that token.
-    assert errors.max() < (4 if device == "cuda" and "linear_key_head_dim" in checkpoint.config else 1) * bound
+    assert errors.max() < (FLOAT16_QUANTISED if rounds_weights else FLOAT16)
 
 
 @pytest.mark.parametrize(

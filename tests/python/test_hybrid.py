@@ -44,7 +44,9 @@ def assert_agrees(checkpoint, device="cpu", **fields):
     found, expected = logits(checkpoint.folder, device, **fields), checkpoint.logits(IDS)
     errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert np.sqrt(np.mean(errors**2)) < BOUNDS[device]
-    assert errors.max() < 4 * BOUNDS[device]  # a head that reads out little magnifies its errors
+    # An allowance, not a derived bound: a few tokens magnify what was rounded before a DeltaNet layer, as
+    # round_delta_net_inputs explains.
+    assert errors.max() < 4 * BOUNDS[device]
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,22 @@ def write_hybrid(folder, *, dtype="float16", nested=True, quantization=None, sca
     return Checkpoint(folder, config, {name.replace("language_model.", ""): meant[name] for name in stored})
 
 
+def round_delta_net_inputs(oracle):
+    """Has transformers round the input and the outputs of DeltaNet's first projections to fp16, as a card does.
+
+    A bound that counts roundings assumes that none is magnified, but these can be. A first token reads out
+    (q . k) beta v. Where q and k are nearly orthogonal, that is below the norm's epsilon, so the norm passes on the
+    relative error of a sum that has cancelled. These roundings alone move one such cosine, of 0.0097, by 1%, and with
+    it transformers' own logits by 0.0037.
+
+    Only in the first layer, and with dense projections, do the card and the oracle round the very same numbers.
+    """
+    for name, module in oracle.named_modules():
+        if ".layers.0.linear_attn.in_proj" in name:
+            module.register_forward_pre_hook(lambda _, inputs: inputs[0].half().float())
+            module.register_forward_hook(lambda _, __, output: output.half().float())
+
+
 def _random_weights(config, rng):
     """Qwen3's, with their norms less 1, a gate beside each query, and DeltaNet where it belongs."""
     weights = random_weights(config | {"model_type": "qwen3"}, rng)
