@@ -47,6 +47,8 @@ class KernelCheck : public testing::TestWithParam<BackendKind> {
 TEST_P(KernelCheck, APlantedWrongKernelIsCaughtAndNamedInEachOp) {
   ModelSpec spec = spec_with(kAwq, true);
   spec.layers.push_back({DeltaNetSpec{{2, 2, 32, 32}, {}, {}, {}, {}, {}, {}, {}}, spec.layers[0].feed_forward});
+  attention_of(spec.layers[0]).gate = attention_of(spec.layers[0]).q;
+  spec.layers[1].feed_forward = {0, {}, {}, {}, ExpertsSpec{4, 2, 256, true, {kDense, false, ""}, kAwq, kAwq, {}}};
   WrongKernel none{""};
   start(spec, none, 2);
   ASSERT_EQ(none.ops_run.size(), std::variant_size_v<Op>);
