@@ -15,7 +15,7 @@ from turbo.convert.fields import Fields
 from turbo.convert.schemes import read_scheme
 
 GIB = 2**30
-SCENARIO_A = "--tp 4 --session-len 32000 --cache-max-entry-count 0.7 --enable-prefix-caching --backend turbomind"
+FOUR_CARDS = "--tp 4 --session-len 32000 --cache-max-entry-count 0.7 --enable-prefix-caching --backend turbomind"
 
 
 @pytest.fixture
@@ -68,14 +68,14 @@ def test_the_json_is_one_flat_object_with_fixed_keys(model, plan):
 
 def test_qwen3_32b_fits_four_22_gib_cards_with_the_flags_that_were_given(model, plan):
     for card in ("2080ti-22gb", "2080ti --gpu-memory 22GiB"):
-        found = plan(model("Qwen3-32B"), f"--gpu {card} {SCENARIO_A}")
+        found = plan(model("Qwen3-32B"), f"--gpu {card} {FOUR_CARDS}")
         assert (found.fits, found.session_len) == (True, 32000)
         assert 20.5 * GIB < found.device_bytes < 21.5 * GIB
         assert found.cache_bytes == pytest.approx(0.7 * (found.device_bytes - found.weights_bytes), rel=0.01)
 
 
 def test_qwen3_32b_is_refused_on_four_11_gib_cards_with_advice_for_those_four(model, plan, table):
-    flags = f"--gpu 2080ti {SCENARIO_A}"
+    flags = f"--gpu 2080ti {FOUR_CARDS}"
     found = plan(model("Qwen3-32B"), flags)
     assert not found.fits
     assert {"--tp 8", "--quantize int4"} <= set(found.suggestions)
@@ -88,7 +88,7 @@ def test_qwen3_32b_is_refused_on_four_11_gib_cards_with_advice_for_those_four(mo
 @pytest.mark.parametrize(
     ("name", "flags", "one_of_them"),
     [
-        ("Qwen3-32B", f"--gpu 2080ti {SCENARIO_A}", "--quantize int8 --quant-policy 8"),
+        ("Qwen3-32B", f"--gpu 2080ti {FOUR_CARDS}", "--quantize int8 --quant-policy 8"),
         ("Qwen3-32B", "--gpu v100-32gb --quantize int8", "--quantize int4"),
         ("Qwen3-32B", "--gpu 2080ti --gpu-memory 6GiB --devices 0", None),
         ("Qwen3-32B-AWQ", "--gpu 3090 --session-len 32000", "--quant-policy 8"),
@@ -120,7 +120,7 @@ def test_the_27b_hybrid_fits_one_v100_with_no_flags(model, plan, table):
 
 
 def test_a_servers_command_line_can_be_planned_as_it_is(model, plan):
-    folder, flags = model("Qwen3-32B"), f"--gpu 2080ti-22gb {SCENARIO_A}"
+    folder, flags = model("Qwen3-32B"), f"--gpu 2080ti-22gb {FOUR_CARDS}"
     serving = "--model-name Qwen3-32B --server-port 8000 --max-concurrent-requests 1 --api-keys KEY --eager-mode"
     assert plan(folder, f"{flags} {serving}") == plan(folder, flags)
 
