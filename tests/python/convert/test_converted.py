@@ -1,7 +1,7 @@
 """Every release opens what an earlier one converted.
 
-version1/ holds two models as the first release wrote them, and transformers' logits for the last token of a prompt.
-Never regenerate them: a new format version gets a new folder.
+version1/ holds models of every kind, as the first release wrote them, and transformers' logits for the last
+token of a prompt. Never regenerate them: a new format version gets a new folder.
 """
 
 import json
@@ -23,12 +23,12 @@ def folder(tmp_path):
     return shutil.copytree(VERSION1 / "gptq", tmp_path / "model")
 
 
-@pytest.mark.parametrize("name", ["gptq", "int8"])
+@pytest.mark.parametrize("name", ["gptq", "int8", "hybrid"])
 def test_version_1_still_gives_its_logits(name):
     expected = json.loads((VERSION1 / "expected.json").read_text())
     with turbo.Engine(VERSION1 / name, device="cpu") as engine:
         found = engine.logits(expected["prompt_ids"])[-1]
-    # As in test_logits.py, for activations rounded to int8.
+    # The bound leaves a later release room to round activations to int8.
     assert np.linalg.norm(found - expected[name]) < 0.044 * np.linalg.norm(expected[name])
 
 
