@@ -39,7 +39,14 @@ def make_app(service: Service, access: Access) -> FastAPI:
     # FastAPI answers these two itself. Every other exception reaches the door.
     app.add_exception_handler(HTTPException, refuse)
     app.add_exception_handler(RequestValidationError, refuse)
-    app.add_middleware(Door, access.keys, byte_count(service.config.max_body_bytes), service.bodies)
+    most_bytes = byte_count(service.config.max_body_bytes)
+    app.add_middleware(Door, keys=access.keys, max_body_bytes=most_bytes, bodies=service.bodies)
     if access.allow_origins:  # outermost, since a browser's preflight has no key, and it must be able to read errors
-        app.add_middleware(CORSMiddleware, *access[1:])
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=access.allow_origins,
+            allow_methods=access.allow_methods,
+            allow_headers=access.allow_headers,
+            allow_credentials=access.allow_credentials,
+        )
     return app
