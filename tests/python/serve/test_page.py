@@ -32,12 +32,17 @@ def browser():
 def visit(browser):
     """Opens a server's page. It must raise nothing, break none of its own policy, and call only that server."""
     faults = []
+
+    def note_error(line):
+        if line.type == "error" and not line.text.startswith("Failed to load"):  # as the server's refusals are logged
+            faults.append(line.text)
+
     with browser.new_context() as context:
 
         def open_page(server):
             page = context.new_page()
             page.on("pageerror", faults.append)
-            page.on("console", lambda line: line.text.startswith("Failed to load") or faults.append(line.text))
+            page.on("console", note_error)
             page.on("request", lambda request: request.url.startswith(server.url + "/") or faults.append(request.url))
             page.goto(server.url)
             return page
