@@ -140,15 +140,12 @@ def json_object(value: Any) -> dict[str, Any]:
     raise ValueError("a JSON object")
 
 
-def only(allowed: Any, feature: str, *, alias: Any = None) -> Check:
-    """For a field that is there to be refused, since ignoring it would change what the user gets.
-
-    `alias` is another way to write `allowed`.
-    """
+def only(allowed: Any, feature: str) -> Check:
+    """For a field that is there to be refused, since ignoring it would change what the user gets."""
 
     def check(value: Any) -> Any:
-        comparable = value is None or isinstance(value, numbers.Real | str | dict)
-        if not comparable or value not in (allowed, alias):
+        comparable = value is None or isinstance(value, numbers.Real | str)
+        if not comparable or value not in (allowed, None):
             raise ValueError(f"{allowed!r} (turbo does not support {feature})")
         return allowed
 

@@ -204,19 +204,13 @@ def _delta_net_json(mixer: DeltaNet) -> dict[str, Any]:
         "value_heads": mixer.value_heads,
         "key_dim": mixer.key_dim,
         "value_dim": mixer.value_dim,
-        "q": _projection_json(mixer.q),
-        "k": _projection_json(mixer.k),
-        "v": _projection_json(mixer.v),
-        "gate": _projection_json(mixer.gate),
-        "beta": _projection_json(mixer.beta),
-        "decay": _projection_json(mixer.decay),
-        "o": _projection_json(mixer.o),
+        **{key: _projection_json(getattr(mixer, key)) for key in DeltaNet.MATRICES},
     }
 
 
 def _read_delta_net(fields: Fields) -> DeltaNet:
     key_heads, value_heads = fields.integer("key_heads"), fields.integer("value_heads")
-    matrices = (_read_projection(fields.object(key)) for key in ("q", "k", "v", "gate", "beta", "decay", "o"))
+    matrices = (_read_projection(fields.object(key)) for key in DeltaNet.MATRICES)
     return DeltaNet(key_heads, value_heads, fields.integer("key_dim"), fields.integer("value_dim"), *matrices)
 
 

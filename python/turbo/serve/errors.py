@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from turbo.errors import DeviceError, Error, OutOfMemoryError, PromptTooLongError
-from turbo.serve.wire import json_response
+from turbo.serve.wire import DONE, event, json_response
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +52,10 @@ class ApiError(Exception):
     def anthropic(self) -> dict[str, Any]:
         inner = {"type": _ANTHROPIC_TYPES.get(self.status, self.type), "message": self.message}
         return {**self.flat(), "type": "error", "error": inner}
+
+    def last_events(self) -> bytes:
+        """How LMDeploy ends a stream that has failed."""
+        return event({"error": self.flat()}) + DONE
 
     def response(self, path: str) -> Response:
         body = self.anthropic() if path.startswith(("/v1/messages", "/anthropic/")) else self.openai()

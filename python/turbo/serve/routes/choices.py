@@ -51,7 +51,7 @@ class ChoicesWriter(abc.ABC):
         return wire.event({**self._head, "choices": [], "usage": totals}) + wire.DONE
 
     def fail(self, error: ApiError) -> bytes:
-        return wire.event({"error": error.flat()}) + wire.DONE
+        return error.last_events()
 
     def chunk(self, choice: dict[str, Any]) -> bytes:
         return wire.event({**self._head, "choices": [choice], "usage": None})

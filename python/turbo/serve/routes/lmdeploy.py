@@ -162,4 +162,4 @@ class _GenerateWriter:
         return wire.DONE
 
     def fail(self, error: ApiError) -> bytes:
-        return wire.event({"error": error.flat()}) + wire.DONE
+        return error.last_events()

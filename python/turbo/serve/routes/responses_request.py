@@ -1,13 +1,13 @@
 """A request to OpenAI's Responses API, as a Call."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
 
 from turbo.config import GenerationConfig
 from turbo.serve import wire
-from turbo.serve.call import Body, Call, Items, Stops, Temperature, TokenCount, TopK, TopP
+from turbo.serve.call import Body, Call, Items, TokenCount
 from turbo.serve.errors import invalid
 from turbo.serve.routes.conversation import (
     Conversation,
@@ -18,7 +18,7 @@ from turbo.serve.routes.conversation import (
     paragraphs,
     schema_format,
 )
-from turbo.serve.routes.sampling import Penalty
+from turbo.serve.routes.sampling import Tuned
 from turbo.text.prompt import PromptOptions
 
 INPUT = "input"  # the one parameter of the function that stands for a custom tool
@@ -76,8 +76,7 @@ class ReasoningConfig(Body):
     effort: str | None = None
 
 
-class ResponsesRequest(Body):
-    model: str | None = None
+class ResponsesRequest(Tuned):
     input: Items[dict[str, Any]] | str = Field(examples=["Hello"])
     instructions: str | None = None
     tools: Items[dict[str, Any]] = Field([])
@@ -86,9 +85,6 @@ class ResponsesRequest(Body):
     text: TextConfig = TextConfig()
     reasoning: ReasoningConfig = ReasoningConfig()
     max_output_tokens: TokenCount | None = None
-    temperature: Temperature | None = None
-    top_p: TopP | None = None
-    stream: bool = False
     metadata: dict[str, Any] = Field({})
 
     # Refused.
@@ -96,18 +92,6 @@ class ResponsesRequest(Body):
     conversation: Any = None
     prompt: Any = None
     background: bool = False
-
-    # LMDeploy's.
-    stop: Stops | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    top_k: TopK | None = None
-    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    ignore_eos: bool | None = None
-    skip_special_tokens: bool | None = None
-    include_stop_str_in_output: bool | None = None
 
     def translate(self) -> Translation:
         for name in ("previous_response_id", "conversation", "prompt", "background"):

@@ -17,16 +17,13 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
-class Sampled(Body):
+class Tuned(Body):
+    """Those that the Responses API has too."""
+
     model: str | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
-    max_completion_tokens: TokenCount | None = None
-    max_tokens: TokenCount | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: Stops | None = None
-    session_id: int = -1
 
     # GenerationConfig's, under the same names.
     temperature: Temperature | None = None
@@ -36,14 +33,24 @@ class Sampled(Body):
     repetition_penalty: float | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+
+
+class Sampled(Tuned):
+    stream_options: StreamOptions = StreamOptions()
+    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
+    max_completion_tokens: TokenCount | None = None
+    max_tokens: TokenCount | None = None
+    session_id: int = -1
+
+    # More of GenerationConfig's.
     logit_bias: dict[str, Any] | None = None
     response_format: dict[str, Any] | None = None
     min_new_tokens: Annotated[int, Field(ge=0, le=2**63)] | None = None
     stop_token_ids: TokenIds | None = None
-    ignore_eos: bool | None = None
-    skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool | None = None
-    include_stop_str_in_output: bool | None = None
 
     @property
     def session(self) -> int | None:
