@@ -74,7 +74,14 @@ void AttentionCheck::add_sequence(Step& step, BatchSequence sequence, Random& ra
       const float deviation = spec_.qk_norm && !is_value ? std::exp2(random.between(-9, 9)) : 1;
       std::vector<float> values = rounded(random.values(spec_.head_dim, deviation));
       if (spec_.huge_products && !is_value) values.back() = head < spec_.heads ? kHugeQuery : kHugeKey;
-      step.qkv.insert(step.qkv.end(), values.begin(), values.end());
+      step.inputs.insert(step.inputs.end(), values.begin(), values.end());
+    }
+    if (spec_.gated) {
+      const std::vector<float> gate = rounded(random.values(spec_.heads * spec_.head_dim, 3));
+      step.inputs.insert(step.inputs.end(), gate.begin(), gate.end());
+    }
+    for (int axis = 0; axis < kRopeAxes && spec_.multimodal; ++axis) {
+      step.rope_shifts.push_back(-random.below(sequence.start + token + 1));
     }
   }
 }
@@ -91,12 +98,25 @@ OpLimits AttentionCheck::limits() const {
 
 float AttentionCheck::scale() const { return spec_.sharpness / std::sqrt(static_cast<float>(spec_.head_dim)); }
 
-RopeAndCache AttentionCheck::rope_and_cache(Rig& rig, const Step& step, const KvCache& cache) const {
-  RopeAndCache op;
+// [tokens, heads * head_dim]
+std::vector<double> AttentionCheck::gate_factors() const {
+  const size_t width = spec_.heads * spec_.head_dim, input_width = step_.inputs.size() / step_.tokens;
+  std::vector<double> factors(step_.tokens * width, 1);
+  for (size_t i = 0; i < factors.size() && spec_.gated; ++i) {
+    factors[i] = 1 / (1 + std::exp(-double{step_.inputs[(i / width + 1) * input_width - width + i % width]}));
+  }
+  return factors;
+}
+
+Attention AttentionCheck::op_for(Rig& rig, const Step& step, const KvCache& cache) const {
+  Attention op;
   op.batch = make_batch(rig, step.sequences, pages_, std::vector<int32_t>(step.tokens));
   rig.run(BeginStep{op.batch, rig.records("slots", std::vector<SlotState>(spec_.turns.size()))});
 
-  op.qkv = rig.floats("qkv", rig.act(), step.tokens, step.qkv);
+  const Tensor inputs = rig.floats("inputs", rig.act(), step.tokens, step.inputs);
+  const int width = spec_.heads * spec_.head_dim;
+  op.qkv = inputs.slice_columns(0, width + 2 * spec_.kv_heads * spec_.head_dim);
+  if (spec_.gated) op.gate = inputs.slice_columns(op.qkv.columns, width);
   op.heads = spec_.heads;
   if (spec_.qk_norm) {
     op.q_norm = rig.floats("q_norm", DType::f32, 1, q_norm_);
@@ -104,10 +124,15 @@ RopeAndCache AttentionCheck::rope_and_cache(Rig& rig, const Step& step, const Kv
     op.epsilon = 1e-6f;
   }
   op.frequencies = rig.floats("frequencies", DType::f32, 1, frequencies_);
+  if (spec_.multimodal) {
+    op.sections = {static_cast<int>(frequencies_.size() / 3), static_cast<int>(frequencies_.size() / 6)};
+    op.batch.rope_shifts = rig.records("rope_shifts", step.rope_shifts).view(DType::i32, step.tokens, kRopeAxes);
+  }
   op.rope_scale = spec_.rope_scale;
   op.cache = cache;
   op.queries = rig.blank("queries", rig.act(), step.tokens, spec_.heads * cache.stored_dim);
-  rig.run(op);
+  op.scale = scale();
+  op.window = spec_.window;
   return op;
 }
 
@@ -118,23 +143,14 @@ AttentionCheck::Results AttentionCheck::compute(Backend& backend) const {
   const Tensor pool = rig.blank("pool", DType::f16, page_count_, page_elements + 2 * kPoolMargin);
   const KvCache cache{pool.slice_columns(kPoolMargin, page_elements), spec_.kv_heads, spec_.head_dim, stored_dim,
                       spec_.bits};
-  if (history_.tokens > 0) rope_and_cache(rig, history_, cache);
-  const RopeAndCache rope = rope_and_cache(rig, step_, cache);
-  Results results{rig.read_floats(rope.queries), {}};
-
-  // Every back end attends with the reference's queries, in fp16.
-  const std::vector<float> queries =
-      expected_.queries.empty() ? results.queries : resized(expected_.queries, spec_.head_dim, stored_dim);
-  Attention op;
-  op.queries = rig.floats("queries", rig.act(), step_.tokens, rounded(queries));
-  op.heads = spec_.heads;
-  op.scale = scale();
-  op.window = spec_.window;
-  op.batch = rope.batch;
-  op.cache = cache;
+  if (history_.tokens > 0) rig.run(RopeAndCache(op_for(rig, history_, cache)));
+  Attention op = op_for(rig, step_, cache);
   op.out = rig.blank("out", rig.act(), step_.tokens, spec_.heads * spec_.head_dim);
   rig.run(op);
-  results.out = rig.read_floats(op.out);
+  // Last, so that Attention had to write its own keys and values.
+  op.queries = rig.blank("queries", rig.act(), op.queries.rows, op.queries.columns);
+  rig.run(RopeAndCache(op));
+  const Results results{rig.read_floats(op.queries), rig.read_floats(op.out)};
   check_untouched(rig, pool);
   return results;
 }
@@ -165,7 +181,7 @@ double AttentionCheck::compare_queries(const std::vector<float>& found, int stor
 }
 
 double AttentionCheck::compare_out(const std::vector<float>& found, DType act) const {
-  // The relative error of a key's weight p: from its rounding to fp16, from a key or a scaled query that was rounded
+  // The relative error of a key's weight p: from its rounding to fp16, from the query's, from a key that was rounded
   // the other way, and from the fp32 score's last place.
   const double scores = spec_.sharpness * spec_.rope_scale * spec_.rope_scale;
   const double offset = spec_.huge_products ? scale() * kHugeQuery * kHugeKey : 0;
@@ -179,11 +195,15 @@ double AttentionCheck::compare_out(const std::vector<float>& found, DType act) c
   }
   // The values are independent with deviation 1, so these errors add up to weight_error * sqrt(sum p^2), and that
   // root is the size of the head's output. A factor of 6 leaves more than 10 deviations of room.
-  const std::vector<double> sizes = sizes_of(expected_.out, spec_.head_dim);
+  const std::vector<double> factors = gate_factors();
+  std::vector<float> ungated = expected_.out;
+  for (size_t i = 0; i < ungated.size(); ++i) ungated[i] = static_cast<float>(ungated[i] / factors[i]);
+  const std::vector<double> sizes = sizes_of(ungated, spec_.head_dim);
   return compare("Attention's out, a row for each token and head", found, expected_.out, spec_.head_dim,
                  [&](int64_t head, int64_t i) {
-                   const double rounding = rounding_error(expected_.out[head * spec_.head_dim + i], act);
-                   return sizes[head] == 0 ? 0 : 6 * weight_error * sizes[head] + rounding;
+                   const int64_t at = head * spec_.head_dim + i;
+                   const double rounding = rounding_error(expected_.out[at], act);
+                   return sizes[head] == 0 ? 0 : 6 * weight_error * sizes[head] * factors[at] + rounding;
                  });
 }
 

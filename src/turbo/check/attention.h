@@ -27,13 +27,15 @@ struct AttentionCase {
   int bits = 16;
   // Every frequency is 0. Unless they have a norm, keys then reach the quantiser alike on every back end.
   bool unturned = false;
+  bool gated = false;
+  bool multimodal = false;  // each token's position is shifted on each of RoPE's axes
 };
 
 inline std::string name_of(const AttentionCase& spec) { return spec.name; }
 std::vector<AttentionCase> attention_cases();
 
-// The cache's layout is a back end's own, so RopeAndCache and Attention are checked together. One step writes the
-// histories, to shuffled pages in some columns of a pool that starts as NaN, and the next is the one compared.
+// The cache's layout is a back end's own, so RopeAndCache and Attention are checked together. The first writes the
+// histories, to shuffled pages in some columns of a pool that starts as NaN, and the next step is the one compared.
 class AttentionCheck {
  public:
   explicit AttentionCheck(const AttentionCase& spec);
@@ -44,7 +46,8 @@ class AttentionCheck {
  private:
   struct Step {
     std::vector<BatchSequence> sequences;
-    std::vector<float> qkv;
+    std::vector<float> inputs;  // [tokens][q, k, v, and the gate if there is one]
+    std::vector<int32_t> rope_shifts;
     int tokens = 0;
   };
   struct Results {
@@ -54,12 +57,13 @@ class AttentionCheck {
 
   void add_turn(const Turn& turn, int32_t slot, Random& random);
   void add_sequence(Step& step, BatchSequence sequence, Random& random) const;
-  RopeAndCache rope_and_cache(Rig& rig, const Step& step, const KvCache& cache) const;
+  Attention op_for(Rig& rig, const Step& step, const KvCache& cache) const;
   Results compute(Backend& backend) const;
   void check_untouched(Rig& rig, const Tensor& pool) const;
   double compare_queries(const std::vector<float>& found, int stored_dim, DType act) const;
   double compare_out(const std::vector<float>& found, DType act) const;
   float scale() const;
+  std::vector<double> gate_factors() const;
 
   AttentionCase spec_;
   Step history_, step_;

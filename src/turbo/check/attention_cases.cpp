@@ -56,6 +56,10 @@ void add_variants(std::vector<AttentionCase>& cases) {
     };
     add("qk_norm").qk_norm = true;
     add("sharp_scores").sharpness = 12;
+    add("gated").gated = true;
+    AttentionCase& multimodal = add("multimodal_rope");
+    multimodal.multimodal = true;
+    multimodal.frequencies = head_dim == 256 ? 32 : 0;
     AttentionCase& partial = add("partial_scaled_rope");
     partial.frequencies = head_dim / 8 + 1;
     partial.rope_scale = 1.25f;
@@ -85,7 +89,9 @@ void add_quantized(std::vector<AttentionCase>& cases, int bits) {
     turned.qk_norm = true;
     turned.frequencies = head_dim / 8;
   }
-  for (const int head_dim : {8, 16, 80, 96, 136}) add("mixed", 3, 1, head_dim, {{70, 1}, kPad, {30, 40}, {0, 3}});
+  for (const int head_dim : {8, 16, 80, 96, 136}) {
+    add("mixed", 3, 1, head_dim, {{70, 1}, kPad, {30, 40}, {0, 3}}).gated = head_dim > 80;
+  }
   add("many_heads", 34, 2, 64, {{40, 1}, {0, 130}});  // enough for a thread of RopeAndCache to take several
   add("sharp_scores", 4, 2, 128, {{300, 1}, {50, 30}}).sharpness = 12;
 }

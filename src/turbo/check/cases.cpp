@@ -58,7 +58,6 @@ Case case_of(const LinearCase& spec) { return make_case("Linear", spec, &LinearC
 Case case_of(const ExpertsCase& spec) { return make_case<ExpertsCheck>("MixExperts", spec); }
 Case case_of(const ScaleCase& spec) { return make_case<ScaleCheck>("Scale", spec); }
 Case case_of(const AttentionCase& spec) { return make_case<AttentionCheck>("RopeAndCache, Attention", spec); }
-Case case_of(const GateCase& spec) { return make_case<GateCheck>("SigmoidGate", spec); }
 Case case_of(const DeltaNetCase& spec) { return make_case<DeltaNetCheck>("DeltaNet", spec); }
 Case case_of(const SampleCase& spec) { return make_case<SampleCheck>("Sample", spec); }
 
@@ -77,7 +76,6 @@ std::vector<Case> all_cases(BackendKind kind) {
   add(experts_cases());
   add(scale_cases());
   add(attention_cases());
-  add(gate_cases());
   add(delta_net_cases());
   add(sample_cases());
   if (kind == BackendKind::cuda) {

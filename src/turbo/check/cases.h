@@ -46,7 +46,6 @@ Case case_of(const LinearCase& spec);
 Case case_of(const ExpertsCase& spec);
 Case case_of(const ScaleCase& spec);
 Case case_of(const AttentionCase& spec);
-Case case_of(const GateCase& spec);
 Case case_of(const DeltaNetCase& spec);
 Case case_of(const SampleCase& spec);
 

@@ -180,39 +180,4 @@ double DeltaNetCheck::run(Backend& backend) const {
   });
 }
 
-std::string name_of(const GateCase& spec) { return concat(spec.tokens, "x", spec.width); }
-
-std::vector<GateCase> gate_cases() { return {{1, 8}, {1, 6144}, {37, 72}}; }
-
-GateCheck::GateCheck(const GateCase& spec) : spec_(spec) {
-  Random random(name_of(spec));
-  gate_ = rounded(random.values(spec.tokens * spec.width, 4));
-  gate_.front() = 65504;
-  gate_.back() = -65504;
-  x_ = rounded(random.values(gate_.size(), 100));
-  expected_ = compute(*open_reference(limits()));
-}
-
-OpLimits GateCheck::limits() const {
-  OpLimits limits;
-  limits.tokens = spec_.tokens;
-  return limits;
-}
-
-std::vector<float> GateCheck::compute(Backend& backend) const {
-  Rig rig(backend);
-  const SigmoidGate op{rig.floats("gate", rig.act(), spec_.tokens, gate_),
-                       rig.floats("out", rig.act(), spec_.tokens, x_)};
-  rig.run(op);
-  return rig.read_floats(op.out);
-}
-
-// A card's fast exponential is good to 20 units at these gates, and the rest to 8.
-double GateCheck::run(Backend& backend) const {
-  return compare("out", compute(backend), expected_, spec_.width, [&](int64_t token, int64_t column) {
-    const double expected = expected_[token * spec_.width + column];
-    return 28 * kUnitF32 * std::abs(expected) + rounding_error(expected, backend.footprint().activation);
-  });
-}
-
 }  // namespace turbo::check

@@ -53,27 +53,4 @@ class DeltaNetCheck {
   std::vector<double> magnifications_;  // [tokens, value_heads]
 };
 
-struct GateCase {
-  int tokens = 1;
-  int width = 8;
-};
-
-std::string name_of(const GateCase& spec);
-std::vector<GateCase> gate_cases();
-
-// The gates reach as far as fp16 does.
-class GateCheck {
- public:
-  explicit GateCheck(const GateCase& spec);
-
-  OpLimits limits() const;
-  double run(Backend& backend) const;
-
- private:
-  std::vector<float> compute(Backend& backend) const;
-
-  GateCase spec_;
-  std::vector<float> gate_, x_, expected_;
-};
-
 }  // namespace turbo::check

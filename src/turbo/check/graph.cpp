@@ -45,8 +45,7 @@ class Decoder {
             RmsNorm{residual, {}, rig_.floats("weight", DType::f32, 1, random.values(kWidth)), 1e-6f, normed},
             GatherColumns{normed, columns, gathered},
             Linear{gathered, &qkv_, Epilogue::store, qkv},
-            RopeAndCache{qkv, kHeads, {}, {}, 0, frequencies, 1, batch_, cache, queries},
-            Attention{queries, kHeads, 0.125f, 0, batch_, cache, attended},
+            Attention{{qkv, kHeads, {}, {}, 0, frequencies, 1, batch_, cache, queries}, 0.125f, 0, {}, attended},
             Linear{attended, &head_, Epilogue::store, sample_.logits},
             sample_};
   }

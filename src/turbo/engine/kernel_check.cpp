@@ -88,12 +88,12 @@ void add_experts(std::vector<Case>& cases, const ModelSpec& spec, const Plan& pl
 // One KV head stands for all, with the queries that share it on a rank.
 void add_attention(std::vector<Case>& cases, const ModelSpec& spec, const Plan& plan) {
   constexpr int kSplitHistory = 520;  // long enough for blocks or threads to split the keys
-  std::set<std::tuple<int, int, bool, bool>> seen;
+  std::set<std::tuple<int, int, bool, bool, bool>> seen;
   for (const LayerSpec& layer : spec.layers) {
     if (!std::holds_alternative<AttentionSpec>(layer.mixer)) continue;
     const AttentionSpec& mixer = std::get<AttentionSpec>(layer.mixer);
     const int group = mixer.heads / plan.tp / kv_heads_of(mixer.kv_heads, {0, plan.tp}).count;
-    if (!seen.emplace(group, mixer.head_dim, mixer.qk_norm, mixer.window > 0).second) continue;
+    if (!seen.emplace(group, mixer.head_dim, mixer.qk_norm, mixer.window > 0, mixer.gate.has_value()).second) continue;
     const auto add = [&](const char* name, std::vector<Turn> turns, int window) {
       AttentionCase attention{
           concat(name, "_", group, "q_d", mixer.head_dim), group, 1, mixer.head_dim, std::move(turns), window};
@@ -101,6 +101,7 @@ void add_attention(std::vector<Case>& cases, const ModelSpec& spec, const Plan& 
       attention.qk_norm = mixer.qk_norm;
       attention.rope_scale = spec.rope.scale == 1 ? 1 : 1.25f;
       attention.bits = plan.kv_bits;
+      attention.gated = mixer.gate.has_value();
       cases.push_back(case_of(attention));
       if (plan.kv_bits == 16) return;
       // Only keys that every back end quantises alike allow a close comparison.
@@ -130,11 +131,6 @@ void add_delta_net(std::vector<Case>& cases, const ModelSpec& spec, const Plan& 
   }
 }
 
-bool gates_attention(const LayerSpec& layer) {
-  const auto* mixer = std::get_if<AttentionSpec>(&layer.mixer);
-  return mixer && mixer->gate;
-}
-
 }  // namespace
 
 std::vector<Case> start_up_cases(const ModelSpec& spec, const Plan& plan, BackendKind kind) {
@@ -152,7 +148,6 @@ std::vector<Case> start_up_cases(const ModelSpec& spec, const Plan& plan, Backen
   }
   add_experts(cases, spec, plan);
   add_attention(cases, spec, plan);
-  if (std::any_of(spec.layers.begin(), spec.layers.end(), gates_attention)) cases.push_back(case_of(GateCase{5, 264}));
   add_delta_net(cases, spec, plan);
   cases.push_back(case_of(SampleCase{Focus::everything, 1025, 1025, 14}));
   return cases;

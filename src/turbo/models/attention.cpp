@@ -1,26 +1,33 @@
 #include "turbo/models/attention.h"
 
 #include <cmath>
-#include <optional>
 
 #include "turbo/models/projection.h"
 
 namespace turbo {
 namespace {
 
-Projection build_qkv(Builder& builder, const std::string& name, const AttentionSpec& spec) {
+// q, k and v, and then the gate if there is one.
+Projection build_inputs(Builder& builder, const std::string& name, const AttentionSpec& spec) {
   const auto part = [&](const char* suffix, const ProjectionSpec& projection, int heads, Range kept) {
     return by_output(name + suffix, projection, heads * spec.head_dim, builder.model.hidden, kept.times(spec.head_dim));
   };
-  const Range kv_heads = kv_heads_of(spec.kv_heads, builder.shard);
-  return {builder,
-          {part(".q", spec.q, spec.heads, share_of(spec.heads, builder.shard)),
-           part(".k", spec.k, spec.kv_heads, kv_heads), part(".v", spec.v, spec.kv_heads, kv_heads)}};
+  const Range heads = share_of(spec.heads, builder.shard), kv_heads = kv_heads_of(spec.kv_heads, builder.shard);
+  std::vector parts = {part(".q", spec.q, spec.heads, heads), part(".k", spec.k, spec.kv_heads, kv_heads),
+                       part(".v", spec.v, spec.kv_heads, kv_heads)};
+  if (spec.gate) parts.push_back(part(".gate", *spec.gate, spec.heads, heads));
+  return {builder, parts};
 }
 
 OutputProjection build_output(Builder& builder, const std::string& name, const AttentionSpec& spec) {
   const Range inputs = share_of(spec.heads, builder.shard).times(spec.head_dim);
   return heads_output(builder, name + ".o", spec.o, spec.heads * spec.head_dim, inputs);
+}
+
+// As many rows as `first`, which starts the buffer, and straight after it.
+Tensor table_after(const Tensor& first, const Tensor& buffer, int64_t columns) {
+  const Tensor both = table_in(buffer, first.rows * (first.columns + columns), 1);
+  return table_in(both.slice_rows(first.size(), first.rows * columns), first.rows, columns);
 }
 
 class AttentionMixer : public Sublayer {
@@ -32,60 +39,53 @@ class AttentionMixer : public Sublayer {
         stored_dim_(builder.footprint.stored_dim(spec.head_dim, builder.kv_bits)),
         kv_bits_(builder.kv_bits),
         window_(spec.window),
+        gate_width_(spec.gate ? out_width() : 0),
         epsilon_(builder.model.norm_epsilon),
         rope_scale_(builder.model.rope.scale),
         rope_frequencies_(builder.rope_frequencies),
         page_columns_{builder.needs.page_elements, kv_page_elements(kv_heads_, stored_dim_, kv_bits_)},
-        qkv_(build_qkv(builder, name, spec)),
+        inputs_(build_inputs(builder, name, spec)),
         output_(build_output(builder, name, spec)) {
     if (spec.qk_norm) {
       q_norm_ = builder.weights.norm_weight(name + ".q_norm.weight", head_dim_);
       k_norm_ = builder.weights.norm_weight(name + ".k_norm.weight", head_dim_);
     }
-    if (spec.gate) {
-      const Range outputs = share_of(spec.heads, builder.shard).times(head_dim_);
-      gate_ = Projection(
-          builder, {by_output(name + ".gate", *spec.gate, spec.heads * head_dim_, builder.model.hidden, outputs)});
-    }
     Needs& needs = builder.needs;
     needs.page_elements += page_columns_.count;
-    raise_to(needs.inner_width, qkv_width());
+    raise_to(needs.inner_width, qkv_width() + gate_width_ + out_width());
     raise_to(needs.query_width, heads_ * stored_dim_);
     raise_to(needs.limits.heads, heads_);
     raise_to(needs.limits.head_dim, head_dim_);
   }
 
   void add_to(const Tensor& residual, const Tensor& x, const Pass& pass) const override {
-    const Tensor qkv = table_in(pass.activations.inner, x.rows, qkv_width());
+    const Tensor inputs = table_in(pass.activations.inner, x.rows, qkv_width() + gate_width_);
+    const Tensor qkv = inputs.slice_columns(0, qkv_width());
+    const Tensor gate = gate_width_ > 0 ? inputs.slice_columns(qkv_width(), gate_width_) : Tensor{};
+    const Tensor attended = table_after(inputs, pass.activations.inner, out_width());
     const Tensor queries = table_in(pass.activations.queries, x.rows, heads_ * stored_dim_);
-    const Tensor attended = table_in(pass.activations.inner, x.rows, heads_ * head_dim_);  // qkv is spent by then
     const KvCache cache{pass.cache.slice_columns(page_columns_.first, page_columns_.count), kv_heads_, head_dim_,
                         stored_dim_, kv_bits_};
     const float scale = 1 / std::sqrt(static_cast<float>(head_dim_));
 
-    qkv_.run(pass, x, Epilogue::store, qkv);
-    pass.run(RopeAndCache{qkv, heads_, *q_norm_, *k_norm_, epsilon_, rope_frequencies_, rope_scale_, pass.batch, cache,
-                          queries});
-    pass.run(Attention{queries, heads_, scale, window_, pass.batch, cache, attended});
-    if (gate_) {
-      const Tensor gate = table_in(pass.activations.queries, x.rows, attended.columns);  // and now so are the queries
-      gate_->run(pass, x, Epilogue::store, gate);
-      pass.run(SigmoidGate{gate, attended});
-    }
+    inputs_.run(pass, x, Epilogue::store, inputs);
+    const RopeAndCache rope{qkv,         heads_,     *q_norm_, *k_norm_, epsilon_, rope_frequencies_,
+                            rope_scale_, pass.batch, cache,    queries};
+    pass.run(Attention{rope, scale, window_, gate, attended});
     output_.add_to(residual, attended, pass);
   }
 
  private:
   int qkv_width() const { return (heads_ + 2 * kv_heads_) * head_dim_; }
+  int out_width() const { return heads_ * head_dim_; }
 
   int heads_, kv_heads_;  // on this rank
-  int head_dim_, stored_dim_, kv_bits_, window_;
+  int head_dim_, stored_dim_, kv_bits_, window_, gate_width_;
   float epsilon_, rope_scale_;
   Tensor rope_frequencies_;  // the decoder's
   Range page_columns_;
-  Projection qkv_;
+  Projection inputs_;
   OutputProjection output_;
-  std::optional<Projection> gate_;
   Buffer q_norm_, k_norm_;
 };
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "turbo/core/tensor.h"
+#include "turbo/ops/rope.h"
 
 namespace turbo {
 
@@ -44,6 +45,9 @@ struct Batch {
   // [sequences, blocks of one state] i32: each sequence's blocks of the pool (state_layout.h). Absent if the model has
   // no recurrent layer. A padding sequence's row is never read.
   Tensor states{};
+  // [tokens, kRopeAxes] i32, optional: what RoPE adds to a token's position on each axis. The host knows these even
+  // where only the device knows the position, since all the text after a picture has the same.
+  Tensor rope_shifts{};
 };
 
 }  // namespace turbo

@@ -102,11 +102,12 @@ struct Scale {
 
 // For each head of q and k: RMS norm if it has weights, then RoPE, which turns the pairs (i, i + frequencies.columns)
 // by the fp32 product position * frequencies[i] and multiplies them by rope_scale; later dimensions pass through.
+// In a batch with rope_shifts, pair i turns as at position + rope_shifts[token][sections.axis(i)].
 // Then q goes to `queries`, and k and v to the cache, all padded with zeros to stored_dim.
 // With a cache of 8 or 4 bits all three are rotated first, and Attention rotates its output back: see kv_quantize.h.
 // A padding token gets zero queries and leaves the cache alone.
 struct RopeAndCache {
-  Tensor qkv;  // [tokens, (heads + 2 * kv_heads) * head_dim] act
+  Tensor qkv;  // [tokens, (heads + 2 * kv_heads) * head_dim] act, strided
   int heads = 0;
   Tensor q_norm;  // [1, head_dim] f32, optional
   Tensor k_norm;  // likewise
@@ -116,24 +117,17 @@ struct RopeAndCache {
   Batch batch;
   KvCache cache;
   Tensor queries;  // [tokens, heads * stored_dim] act
+  RopeSections sections{};
 };
 
-// Causal attention over the cache, which already holds the batch's own keys and values.
+// RopeAndCache, and then causal attention over the cache, times sigmoid(gate) if there is one. A back end may keep the
+// queries to itself, so `queries` is only room for its work.
 // Head h reads KV head h / (heads / kv_heads). A padding token gets zeros.
-struct Attention {
-  Tensor queries;  // [tokens, heads * stored_dim] act
-  int heads = 0;
+struct Attention : RopeAndCache {
   float scale = 1;  // of the scores
   int window = 0;   // a token sees this many, itself included; 0 for all
-  Batch batch;
-  KvCache cache;
-  Tensor out;  // [tokens, heads * head_dim] act
-};
-
-// out *= sigmoid(gate)
-struct SigmoidGate {
-  Tensor gate;  // [tokens, width] act
-  Tensor out;   // likewise
+  Tensor gate;      // [tokens, heads * head_dim] act, strided, optional
+  Tensor out;       // [tokens, heads * head_dim] act, apart from all the inputs
 };
 
 // Gated DeltaNet, between its projections. Each token in turn takes its sequence's state a step on:
@@ -182,6 +176,6 @@ struct Sample {
 };
 
 using Op = std::variant<BeginStep, CopyBlocks, Embed, RmsNorm, GatherColumns, Linear, MixExperts, Scale, RopeAndCache,
-                        Attention, SigmoidGate, DeltaNet, Sample>;
+                        Attention, DeltaNet, Sample>;
 
 }  // namespace turbo

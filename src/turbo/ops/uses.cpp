@@ -50,18 +50,20 @@ std::vector<Use> uses(const RopeAndCache& op) {
           {"k_norm", op.k_norm, kRead},
           {"frequencies", op.frequencies, kRead},
           {"positions", op.batch.positions, kRead},
+          {"rope_shifts", op.batch.rope_shifts, kRead},
           {"cache_rows", op.batch.cache_rows, kRead},
           {"cache", op.cache.pages, kWrite},
           {"queries", op.queries, kWrite}};
 }
 
 std::vector<Use> uses(const Attention& op) {
-  return {{"queries", op.queries, kRead},   {"sequences", op.batch.sequences, kRead},
-          {"pages", op.batch.pages, kRead}, {"positions", op.batch.positions, kRead},
-          {"cache", op.cache.pages, kRead}, {"out", op.out, kWrite}};
+  std::vector<Use> all = uses(static_cast<const RopeAndCache&>(op));
+  all.insert(all.end(), {{"sequences", op.batch.sequences, kRead},
+                         {"pages", op.batch.pages, kRead},
+                         {"gate", op.gate, kRead},
+                         {"out", op.out, kWrite}});
+  return all;
 }
-
-std::vector<Use> uses(const SigmoidGate& op) { return {{"gate", op.gate, kRead}, {"out", op.out, kWrite}}; }
 
 std::vector<Use> uses(const DeltaNet& op) {
   return {{"inputs", op.inputs, kRead},
@@ -84,9 +86,8 @@ std::vector<Use> uses(const Sample& op) {
 }  // namespace
 
 const char* name_of(const Op& op) {
-  constexpr const char* kNames[] = {"BeginStep",   "CopyBlocks", "Embed", "RmsNorm",      "GatherColumns",
-                                    "Linear",      "MixExperts", "Scale", "RopeAndCache", "Attention",
-                                    "SigmoidGate", "DeltaNet",   "Sample"};
+  constexpr const char* kNames[] = {"BeginStep",  "CopyBlocks", "Embed",        "RmsNorm",   "GatherColumns", "Linear",
+                                    "MixExperts", "Scale",      "RopeAndCache", "Attention", "DeltaNet",      "Sample"};
   static_assert(std::size(kNames) == std::variant_size_v<Op>);
   return kNames[op.index()];
 }

@@ -117,31 +117,25 @@ class Validator {
   void operator()(const RopeAndCache& op) const {
     const int64_t tokens = batch(op.batch), heads = op.heads, head_dim = op.cache.head_dim;
     cache(op.cache, op.heads);
-    tensor("qkv", op.qkv, act_, tokens, (heads + 2 * op.cache.kv_heads) * head_dim);
+    tensor("qkv", op.qkv, act_, tokens, (heads + 2 * op.cache.kv_heads) * head_dim, Layout::strided);
     if (op.q_norm) tensor("q_norm", op.q_norm, DType::f32, 1, head_dim);
     if (op.k_norm) tensor("k_norm", op.k_norm, DType::f32, 1, head_dim);
     epsilon(op.epsilon);
     check(op.frequencies.columns <= head_dim / 2, "expected at most ", head_dim / 2, " frequencies, found ",
           op.frequencies.columns);
     tensor("frequencies", op.frequencies, DType::f32, 1, op.frequencies.columns);
+    if (op.batch.rope_shifts) tensor("rope_shifts", op.batch.rope_shifts, DType::i32, tokens, kRopeAxes);
     positive("rope_scale", op.rope_scale);
     tensor("queries", op.queries, act_, tokens, heads * op.cache.stored_dim);
   }
 
   void operator()(const Attention& op) const {
-    const int64_t tokens = batch(op.batch), heads = op.heads;
-    cache(op.cache, op.heads);
-    tensor("queries", op.queries, act_, tokens, heads * op.cache.stored_dim);
+    (*this)(static_cast<const RopeAndCache&>(op));
+    const int64_t tokens = op.qkv.rows, width = op.heads * op.cache.head_dim;
     positive("scale", op.scale);
     check(op.window >= 0, "expected a window of 0 or more, found ", op.window);
-    tensor("out", op.out, act_, tokens, heads * op.cache.head_dim);
-  }
-
-  void operator()(const SigmoidGate& op) const {
-    within("tokens", op.out.rows, limits_.tokens);
-    multiple_of_8("width", op.out.columns);
-    tensor("gate", op.gate, act_, op.out.rows, op.out.columns);
-    tensor("out", op.out, act_, op.out.rows, op.out.columns);
+    if (op.gate) tensor("gate", op.gate, act_, tokens, width, Layout::strided);
+    tensor("out", op.out, act_, tokens, width);
   }
 
   void operator()(const DeltaNet& op) const {

@@ -20,7 +20,6 @@ TURBO_COMPARE_WITH_REFERENCE(LinearOp, LinearCheck, linear_cases());
 TURBO_COMPARE_WITH_REFERENCE(MixExpertsOp, ExpertsCheck, experts_cases());
 TURBO_COMPARE_WITH_REFERENCE(ScaleOp, ScaleCheck, scale_cases());
 TURBO_COMPARE_WITH_REFERENCE(AttentionOp, AttentionCheck, attention_cases());
-TURBO_COMPARE_WITH_REFERENCE(SigmoidGateOp, GateCheck, gate_cases());
 TURBO_COMPARE_WITH_REFERENCE(DeltaNetOp, DeltaNetCheck, delta_net_cases());
 TURBO_COMPARE_WITH_REFERENCE(SampleOp, SampleCheck, sample_cases());
 

@@ -55,9 +55,8 @@ TEST_P(FarOffsets, AFarPageHoldsAndGivesWhatANearOneDoes) {
       const Tensor queries = rig.blank("queries", rig.act(), tokens, kHeads * stored_dim);
       const Tensor out = rig.blank("out", rig.act(), tokens, kHeads * kDim);
       rig.run(BeginStep{batch, rig.records("slots", std::vector<SlotState>(1))});
-      rig.run(RopeAndCache{
-          qkv, kHeads, {}, {}, 0, rig.floats("frequencies", DType::f32, 1, {1, 0.1f}), 1, batch, cache, queries});
-      rig.run(Attention{queries, kHeads, 0.125f, 0, batch, cache, out});
+      const Tensor frequencies = rig.floats("frequencies", DType::f32, 1, {1, 0.1f});
+      rig.run(Attention{{qkv, kHeads, {}, {}, 0, frequencies, 1, batch, cache, queries}, 0.125f, 0, {}, out});
       results.push_back(rig.read_floats(out));
     }
     results.push_back(rig.read_floats(pool.slice_rows(page, 2)));

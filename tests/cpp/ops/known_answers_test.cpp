@@ -138,6 +138,17 @@ TEST_P(KnownAnswers, RopeTurnsSplitHalvesAndPassesTheRestThrough) {
   expect_near(op.queries, {-6, -4, 2, -8, 5, 6, 7, 8});
 }
 
+TEST_P(KnownAnswers, RopeTurnsEachPairByThePositionOnItsAxis) {
+  Floats qkv = {1, 2, 3, 4, 5, 6, 7, 8};
+  qkv.resize(24);
+  // From position 5, the three pairs make two quarter turns, none and one.
+  RopeAndCache op = rope(1, 1, 5, qkv, Floats(3, 1.57079633f));
+  op.batch.rope_shifts = rig().records("rope_shifts", Ints{-3, -5, -4}).view(DType::i32, 1, kRopeAxes);
+  op.sections = {1, 1};
+  rig().run(op);
+  expect_near(op.queries, {-1, 2, -6, -4, 5, 3, 7, 8});
+}
+
 TEST_P(KnownAnswers, RopeNormalizesBeforeItTurns) {
   Floats qkv = {6, 0, 0, 0, 0, 0, 0, -6};
   qkv.resize(24);
@@ -158,17 +169,22 @@ TEST_P(KnownAnswers, AttentionIsCausalGroupedAndWindowed) {
   };
   Floats qkv(last.size() * 8);
   for (size_t head = 0; head < last.size(); ++head) qkv[head * 8 + 7] = last[head];
-  const RopeAndCache written = rope(4, 2, 0, qkv, {1});
-  rig().run(written);
   const auto expect_out = [&](int window, const Floats& expected_last) {
     const Tensor out = rig().blank("out", rig().act(), 3, 32);
-    rig().run(Attention{written.queries, 4, std::log(2.0f), window, written.batch, written.cache, out});
+    rig().run(Attention{rope(4, 2, 0, qkv, {1}), std::log(2.0f), window, {}, out});
     Floats expected(expected_last.size() * 8);
     for (size_t head = 0; head < expected_last.size(); ++head) expected[head * 8 + 7] = expected_last[head];
     expect_near(out, expected);
   };
   expect_out(0, {3, 3, 30, 30, 5, 4.5, 40, 50, 9, 7, 60, 78});
   expect_out(2, {3, 3, 30, 30, 5, 4.5, 40, 50, 10, 9, 90, 90});
+}
+
+TEST_P(KnownAnswers, AttentionIsGatedByASigmoid) {
+  const Tensor gate = rig().floats("gate", rig().act(), 1, {0, 65504, -65504, 1, -1, 0, 0, 0});
+  const Tensor out = rig().blank("out", rig().act(), 1, 8);
+  rig().run(Attention{rope(1, 1, 0, Floats(24, 2), {1}), 1, 0, gate, out});
+  expect_near(out, {1, 2, 0, 1.4621172f, 0.5378828f, 1, 1, 1});
 }
 
 TURBO_ON_EVERY_BACKEND(KnownAnswers);

@@ -44,8 +44,8 @@ class QuantizedCache : public BackendTest {
       const Tensor queries = rig.blank("queries", rig.act(), count, kDim),
                    out = rig.blank("out", rig.act(), count, kDim);
       rig.run(BeginStep{batch, rig.records("slots", std::vector<SlotState>(1))});
-      rig.run(RopeAndCache{inputs.slice_rows(first, count), 1, {}, {}, 0, frequencies, 1, batch, cache, queries});
-      rig.run(Attention{queries, 1, 0.125f, 0, batch, cache, out});
+      const RopeAndCache rope{inputs.slice_rows(first, count), 1, {}, {}, 0, frequencies, 1, batch, cache, queries};
+      rig.run(Attention{rope, 0.125f, 0, {}, out});
       const Floats last = rig.read_floats(out.slice_rows(count - 1, 1));
       results.insert(results.end(), last.begin(), last.end());
     }

@@ -65,7 +65,10 @@ TEST_F(Validation, LinearChecksItsEpilogue) {
 TEST_F(Validation, AttentionChecksItsBatchAndCache) {
   const Batch batch = make_batch(rig, {{0, 0, 1, 0, 0}, {1, 1, 3, 0, 1}}, {0, 1}, {0, 0, 0, 0});
   const KvCache cache{rig.blank("cache", DType::f16, 2, kv_page_elements(2, 8)), 2, 8, 8};
-  const Attention attention{floats(4, 32), 4, 1, 0, batch, cache, floats(4, 32)};
+  const RopeAndCache rope{floats(4, 64), 4, {}, {}, 0, floats(1, 4), 1, batch, cache, floats(4, 32)};
+  const Attention attention{rope, 1, 0, {}, floats(4, 32)};
+  expect_refusal(attention, [](Attention& op) { op.gate = op.qkv; }, "gate: expected");
+  expect_refusal(attention, [](Attention& op) { op.batch.rope_shifts = op.batch.positions; }, "rope_shifts: expected");
   expect_refusal(attention, [](Attention& op) { op.batch.longest = 2; }, "of 1 to 2 tokens cannot make 4 tokens");
   expect_refusal(attention, [](Attention& op) { op.batch.decoding = 3; }, "0 to 2 decoding sequences, found 3");
   expect_refusal(attention, [](Attention& op) { op.heads = 3; }, "KV heads that divides 3, found 2");

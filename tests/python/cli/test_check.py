@@ -16,7 +16,6 @@ OPS = [
     "MixExperts",
     "Scale",
     "RopeAndCache, Attention",
-    "SigmoidGate",
     "DeltaNet",
     "Sample",
 ]

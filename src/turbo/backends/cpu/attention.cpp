@@ -152,10 +152,15 @@ void attend_decoding(const Resources& cpu, const Attention& op) {
 }  // namespace
 
 void launch(const Resources& cpu, const Attention& op) {
+  launch(cpu, static_cast<const RopeAndCache&>(op));
   if (op.batch.decoding > 0) attend_decoding(cpu, op);
   for (int64_t index = op.batch.decoding; index < op.batch.sequences.rows; ++index) {
     attend_by_block(cpu, op, op.batch.sequences.as<BatchSequence>() + index, 1);
   }
+  if (!op.gate) return;
+  cpu.pool.run(op.out.rows, [&](int64_t row) {
+    cpu.kernels.sigmoid_gate(op.gate.row<float>(row), op.out.row<float>(row), op.out.columns);
+  });
 }
 
 }  // namespace turbo::cpu

@@ -102,10 +102,4 @@ void launch(const Resources& cpu, const DeltaNet& op) {
   cpu.pool.run(sequences, [&](int64_t index) { Sequence(op, index).save_history(); });
 }
 
-void launch(const Resources& cpu, const SigmoidGate& op) {
-  cpu.pool.run(op.out.rows, [&](int64_t row) {
-    cpu.kernels.sigmoid_gate(op.gate.row<float>(row), op.out.row<float>(row), op.out.columns);
-  });
-}
-
 }  // namespace turbo::cpu

@@ -28,7 +28,6 @@ void launch(const Resources& cpu, const MixExperts& op);
 void launch(const Resources& cpu, const Scale& op);
 void launch(const Resources& cpu, const RopeAndCache& op);
 void launch(const Resources& cpu, const Attention& op);
-void launch(const Resources& cpu, const SigmoidGate& op);
 void launch(const Resources& cpu, const DeltaNet& op);
 void launch(const Resources& cpu, const Sample& op);
 

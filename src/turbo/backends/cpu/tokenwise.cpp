@@ -34,8 +34,10 @@ void normalize(const float* x, const float* weight, int64_t width, float epsilon
 // One token's RoPE, which all of its heads share.
 class Rotation {
  public:
-  Rotation(const RopeAndCache& op, int32_t position) : op_(op) {
+  Rotation(const RopeAndCache& op, int64_t token) : op_(op) {
     for (int64_t i = 0; i < op.frequencies.columns; ++i) {
+      int32_t position = op.batch.positions.as<int32_t>()[token];
+      if (op.batch.rope_shifts) position += op.batch.rope_shifts.row<int32_t>(token)[op.sections.axis(i)];
       const float angle = static_cast<float>(position) * op.frequencies.as<float>()[i];
       cos_[i] = std::cos(angle) * op.rope_scale;
       sin_[i] = std::sin(angle) * op.rope_scale;
@@ -166,7 +168,7 @@ void launch(const Resources& cpu, const RopeAndCache& op) {
       std::fill_n(queries, op.queries.columns, 0.f);
       return;
     }
-    const Rotation rotation(op, op.batch.positions.as<int32_t>()[token]);
+    const Rotation rotation(op, token);
     const float* q = op.qkv.row<float>(token);
     const float* k = q + op.heads * cache.head_dim;
     const float* v = k + cache.kv_heads * cache.head_dim;

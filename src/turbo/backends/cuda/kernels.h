@@ -28,7 +28,6 @@ void load_attention_kernels();
 
 // delta_net/
 void launch(const DeltaNet& op, const Launcher& launcher);
-void launch(const SigmoidGate& op, const Launcher& launcher);
 void load_delta_net_kernels();
 
 // probe.cu

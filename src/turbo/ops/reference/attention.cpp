@@ -37,7 +37,7 @@ void read_head(const KvCache& cache, const uint16_t* stored, float* head) {
 }
 
 // One head of q or k, normalised and turned.
-std::vector<float> rope(const RopeAndCache& op, const float* head, const Tensor& norm, int32_t position) {
+std::vector<float> rope(const RopeAndCache& op, const float* head, const Tensor& norm, int64_t token) {
   std::vector<double> x(head, head + op.cache.head_dim);
   if (norm) {
     double squares = 0;
@@ -47,6 +47,8 @@ std::vector<float> rope(const RopeAndCache& op, const float* head, const Tensor&
   }
   const int64_t pairs = op.frequencies.columns;
   for (int64_t i = 0; i < pairs; ++i) {
+    int32_t position = op.batch.positions.as<int32_t>()[token];
+    if (op.batch.rope_shifts) position += op.batch.rope_shifts.row<int32_t>(token)[op.sections.axis(i)];
     const double angle = static_cast<float>(position) * op.frequencies.as<float>()[i];
     const double first = x[i], second = x[i + pairs];
     x[i] = op.rope_scale * (first * std::cos(angle) - second * std::sin(angle));
@@ -114,7 +116,6 @@ void attend_group(const Attention& op, const BatchSequence& sequence, int kv_hea
 void run(const RopeAndCache& op) {
   const int64_t head_dim = op.cache.head_dim;
   for (int64_t token = 0; token < op.qkv.rows; ++token) {
-    const int32_t position = op.batch.positions.as<int32_t>()[token];
     const int32_t cache_row = op.batch.cache_rows.as<int32_t>()[token];
     float* queries = op.queries.row<float>(token);
     std::fill_n(queries, op.queries.columns, 0.0f);
@@ -123,12 +124,12 @@ void run(const RopeAndCache& op) {
     const float* k = q + op.heads * head_dim;
     const float* v = k + op.cache.kv_heads * head_dim;
     for (int head = 0; head < op.heads; ++head) {
-      std::vector<float> query = rope(op, q + head * head_dim, op.q_norm, position);
+      std::vector<float> query = rope(op, q + head * head_dim, op.q_norm, token);
       if (op.cache.bits != 16) rotate_head(query.data(), head_dim);
       std::copy(query.begin(), query.end(), queries + head * op.cache.stored_dim);
     }
     for (int head = 0; head < op.cache.kv_heads; ++head) {
-      const std::vector<float> key = rope(op, k + head * head_dim, op.k_norm, position);
+      const std::vector<float> key = rope(op, k + head * head_dim, op.k_norm, token);
       write_head(op.cache, key.data(), cached(op.cache, cache_row, head, kKeys));
       write_head(op.cache, v + head * head_dim, cached(op.cache, cache_row, head, kValues));
     }
@@ -136,13 +137,19 @@ void run(const RopeAndCache& op) {
 }
 
 void run(const Attention& op) {
+  run(static_cast<const RopeAndCache&>(op));
   for (int64_t index = 0; index < op.batch.sequences.rows; ++index) {
     const BatchSequence& sequence = *op.batch.sequences.row<BatchSequence>(index);
     if (sequence.slot == kPadding) {
-      std::fill_n(op.out.row<float>(sequence.first_token), op.out.columns, 0.0f);
+      std::fill_n(op.out.row<float>(sequence.first_token), sequence.token_count * op.out.columns, 0.0f);
       continue;
     }
     for (int kv_head = 0; kv_head < op.cache.kv_heads; ++kv_head) attend_group(op, sequence, kv_head);
+  }
+  for (int64_t token = 0; token < op.out.rows && op.gate; ++token) {
+    float* out = op.out.row<float>(token);
+    const float* gate = op.gate.row<float>(token);
+    for (int64_t i = 0; i < op.out.columns; ++i) out[i] = static_cast<float>(out[i] / (1 + std::exp(-double{gate[i]})));
   }
 }
 

@@ -115,9 +115,4 @@ void run(const DeltaNet& op) {
   }
 }
 
-void run(const SigmoidGate& op) {
-  float* x = op.out.as<float>();
-  for (int64_t i = 0; i < op.out.size(); ++i) x[i] = static_cast<float>(x[i] * sigmoid(op.gate.as<float>()[i]));
-}
-
 }  // namespace turbo::reference

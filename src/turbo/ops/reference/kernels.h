@@ -21,7 +21,6 @@ void run(const MixExperts& op);
 void run(const Scale& op);
 void run(const RopeAndCache& op);
 void run(const Attention& op);
-void run(const SigmoidGate& op);
 void run(const DeltaNet& op);
 void run(const Sample& op);
 

@@ -212,8 +212,8 @@ class TwoSequences {
     const int64_t tokens = batch.token_ids.rows;
     const Tensor queries = queries_.first_rows(tokens);
     cpu_.run(BeginStep{batch, slots_});
-    cpu_.run(RopeAndCache{qkv_.first_rows(tokens), shape_.heads, {}, {}, 0, frequencies_, 1, batch, cache_, queries});
-    cpu_.run(Attention{queries, shape_.heads, 0.3f, shape_.window, batch, cache_, out_.first_rows(tokens)});
+    const RopeAndCache rope{qkv_.first_rows(tokens), shape_.heads, {}, {}, 0, frequencies_, 1, batch, cache_, queries};
+    cpu_.run(Attention{rope, 0.3f, shape_.window, {}, out_.first_rows(tokens)});
   }
 
   Cpu cpu_;

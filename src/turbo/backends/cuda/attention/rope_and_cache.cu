@@ -14,9 +14,12 @@ namespace {
 template <int kDim>
 struct Rope {
   const Chunk* qkv;
+  int64_t qkv_stride;
   const float* q_norm;
   const float* k_norm;
   const float* frequencies;
+  RopeSections sections;
+  const int32_t* shifts;
   const int32_t* positions;
   const int32_t* cache_rows;
   Chunk* queries;
@@ -54,6 +57,7 @@ __device__ void prepare(Dimensions<kDim>& dimensions, const Rope<kDim>& op, int 
   const unsigned dim = threadIdx.x, pairs = op.pairs;
   const bool first = dim < pairs, turned = dim < 2 * pairs, inside = dim < op.head_dim;
   const float frequency = turned ? op.frequencies[first ? dim : dim - pairs] : 0;
+  if (op.shifts && turned) position += op.shifts[blockIdx.x * kRopeAxes + op.sections.axis(first ? dim : dim - pairs)];
   const float q_norm = op.q_norm && inside ? op.q_norm[dim] : 1, k_norm = op.k_norm && inside ? op.k_norm[dim] : 1;
 
   const float2 unit = unit_vector(__fmul_rn(position, frequency));
@@ -99,7 +103,7 @@ __global__ void __launch_bounds__(kDim) rope_and_cache(const Rope<kDim> op) {
 
   // No load depends on another.
   const int position = op.positions[token], cache_row = op.cache_rows[token];
-  const Chunk* qkv = op.qkv + token * all_heads * head_chunks + chunk;
+  const Chunk* qkv = op.qkv + token * op.qkv_stride + chunk;
   Chunk inputs[kRopeHeads];
 #pragma unroll
   for (int turn = 0; turn < kRopeHeads; ++turn) {
@@ -167,9 +171,12 @@ void launch_rope(const RopeAndCache& op, const Launcher& launcher) {
   const bool plenty = op.qkv.rows * ceil_div(all_heads, kTeams) > kRopeBlocks * launcher.multiprocessors;
   const int block_heads = plenty ? kTeams * kRopeHeads : kTeams;
   const Rope<kDim> rope{op.qkv.as<Chunk>(),
+                        op.qkv.stride / kChunkDims,
                         op.q_norm.as<float>(),
                         op.k_norm.as<float>(),
                         op.frequencies.as<float>(),
+                        op.sections,
+                        op.batch.rope_shifts.as<int32_t>(),
                         op.batch.positions.as<int32_t>(),
                         op.batch.cache_rows.as<int32_t>(),
                         op.queries.as<Chunk>(),

@@ -81,15 +81,6 @@ __global__ void __launch_bounds__(kThreads, 2) recur(const Layer layer) {
   }
 }
 
-// A thread for each four values.
-__global__ void __launch_bounds__(kThreads)
-    sigmoid_gate(const uint2* __restrict__ gate, uint2* __restrict__ x, int64_t count) {
-  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (index >= count) return;
-  const float4 g = widened(gate[index]);
-  x[index] = narrowed(widened(x[index]) * float4{sigmoid(g.x), sigmoid(g.y), sigmoid(g.z), sigmoid(g.w)});
-}
-
 }  // namespace
 }  // namespace delta_net
 
@@ -101,15 +92,8 @@ void launch(const DeltaNet& op, const Launcher& launcher) {
   if (op.batch.decoding < op.batch.sequences.rows) delta_net::launch_prefill(op, launcher);
 }
 
-void launch(const SigmoidGate& op, const Launcher& launcher) {
-  const int64_t count = op.out.size() / 4;
-  launcher("SigmoidGate", delta_net::sigmoid_gate, ceil_div(count, delta_net::kThreads), delta_net::kThreads, 0,
-           op.gate.as<uint2>(), op.out.as<uint2>(), count);
-}
-
 void load_delta_net_kernels() {
   load_kernel(delta_net::recur);
-  load_kernel(delta_net::sigmoid_gate);
   delta_net::load_prefill_kernels();
 }
 
