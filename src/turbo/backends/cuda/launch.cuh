@@ -13,7 +13,7 @@ namespace turbo::cuda {
 // A library's kernels follow the architecture that it was built for. Only grid sizes follow the card.
 inline constexpr int kArch = TURBO_CUDA_ARCH;
 // sm_80's library also serves sm_86 and sm_89.
-inline constexpr int kMaxSharedBytes = (kArch == 70 ? 96 : kArch == 75 ? 64 : 99) * 1024;
+inline constexpr int kMaxSharedBytes = (kArch == 70 ? 96 : kArch == 75 ? 64 : kArch == 80 ? 99 : 227) * 1024;
 inline constexpr int kWarp = 32;
 inline constexpr unsigned kAllLanes = 0xffffffff;
 inline constexpr int kCounters = 1 << 16;
@@ -40,10 +40,43 @@ struct Launcher {
   template <class... Parameters, class... Arguments>
   void operator()(const char* name, void (*kernel)(Parameters...), dim3 grid, dim3 block, int shared_bytes,
                   const Arguments&... arguments) const {
-    const cudaLaunchConfig_t config{grid, block, static_cast<size_t>(shared_bytes), stream, nullptr, 0};
+    launch(false, name, kernel, grid, block, shared_bytes, arguments...);
+  }
+
+  // Likewise, for a kernel that calls `await_inputs`. On Hopper it may start while those before it still run.
+  template <class... Parameters, class... Arguments>
+  void early(const char* name, void (*kernel)(Parameters...), dim3 grid, dim3 block, int shared_bytes,
+             const Arguments&... arguments) const {
+    launch(can_start_early(), name, kernel, grid, block, shared_bytes, arguments...);
+  }
+
+ private:
+  static bool can_start_early() {
+    constexpr int kFirstToCaptureIt = 12030;  // in a graph
+    int driver = 0;
+    return kArch == 90 && cudaDriverGetVersion(&driver) == cudaSuccess && driver >= kFirstToCaptureIt;
+  }
+
+  template <class... Parameters, class... Arguments>
+  void launch(bool starts_early, const char* name, void (*kernel)(Parameters...), dim3 grid, dim3 block,
+              int shared_bytes, const Arguments&... arguments) const {
+    cudaLaunchAttribute attribute{};
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{grid, block, static_cast<size_t>(shared_bytes), stream, &attribute, starts_early};
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching ", name);
   }
 };
+
+// Lets the next kernel start, and waits until all earlier ones have ended. Before this, a kernel that was launched
+// `early` may only read weights, and no block of it may return. What those kernels wrote is then read by plain loads or
+// __ldcg: the compiler may move a read-only load (__ldg, or through const __restrict__) above the wait.
+__device__ inline void await_inputs() {
+#if TURBO_CUDA_ARCH == 90
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
 // All threads of `blocks` blocks call this after writing their partial results. It is true in the block that came
 // last, which may then read them all with __ldcg. So no block waits on another, and the counter is left at zero.
