@@ -36,6 +36,8 @@ class Backend {
   // Packs row r of `part` as row first_row + r * row_step. `part` may be freed on return.
   void write_rows(Matrix& matrix, const HostMatrix& part, int64_t first_row = 0, int64_t row_step = 1);
 
+  virtual InputRounding input_rounding(const MatrixFormat&) const { return InputRounding::none; }
+
   // Chooses kernels for these products, at any number of tokens up to theirs. It overwrites their outputs.
   virtual void tune(const std::vector<Linear>&) {}
 

@@ -29,6 +29,11 @@ constexpr float e4m3_to_f32(uint8_t code) {
   return (code & 0x80 ? -0x1p-9f : 0x1p-9f) * static_cast<float>(steps);
 }
 
+// How a back end rounds the inputs of a product beyond its activation type: to nearest even, and each token by itself.
+// For integers, each kInputGroup columns share a step, which makes their largest magnitude the largest integer.
+enum class InputRounding { none, bf16, int16, int8 };
+inline constexpr int kInputGroup = 32;
+
 struct MatrixShape {
   int64_t rows = 0;     // outputs: any number
   int64_t columns = 0;  // inputs: a multiple of 8
