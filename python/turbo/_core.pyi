@@ -72,6 +72,55 @@ class FeedForwardSpec:
 class LayerSpec:
     def __init__(self, mixer: AttentionSpec | DeltaNetSpec, feed_forward: FeedForwardSpec) -> None: ...
 
+class VisionLayerSpec:
+    def __init__(
+        self,
+        *,
+        q: ProjectionSpec,
+        k: ProjectionSpec,
+        v: ProjectionSpec,
+        o: ProjectionSpec,
+        up: ProjectionSpec,
+        down: ProjectionSpec,
+    ) -> None: ...
+
+class ProjectorSpec:
+    def __init__(
+        self,
+        *,
+        norm_merged: bool,
+        norm_epsilon: float,
+        width: int,
+        up: ProjectionSpec | None = None,
+        down: ProjectionSpec,
+    ) -> None: ...
+
+class VisionSpec:
+    def __init__(
+        self,
+        *,
+        patch: int,
+        tile: int,
+        merge: int,
+        by_columns: bool,
+        mean: Sequence[float],
+        deviation: Sequence[float],
+        patch_embedding: MatrixFormat,
+        position_side: int,
+        class_token: bool,
+        hidden: int,
+        heads: int,
+        width: int,
+        rms_norm: bool,
+        norm_epsilon: float,
+        qk_norm: bool,
+        layer_scale: bool,
+        tanh_gelu: bool,
+        rope_frequencies: Sequence[float],
+        layers: Sequence[VisionLayerSpec],
+        projector: ProjectorSpec,
+    ) -> None: ...
+
 class ModelSpec:
     def __init__(
         self,
@@ -87,6 +136,8 @@ class ModelSpec:
         tied: bool,
         head: ProjectionSpec,
         layers: Sequence[LayerSpec],
+        vision: VisionSpec | None = None,
+        rope_sections: tuple[int, int] = (0, 0),
     ) -> None: ...
 
 # weights/

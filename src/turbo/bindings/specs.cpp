@@ -76,6 +76,52 @@ FeedForwardSpec make_experts(const std::optional<FeedForwardSpec>& shared, const
   return spec;
 }
 
+VisionLayerSpec make_vision_layer(const py::kwargs& fields) {
+  VisionLayerSpec spec;
+  read(fields, "q", spec.q);
+  read(fields, "k", spec.k);
+  read(fields, "v", spec.v);
+  read(fields, "o", spec.o);
+  read(fields, "up", spec.up);
+  read(fields, "down", spec.down);
+  return spec;
+}
+
+ProjectorSpec make_projector(const py::kwargs& fields) {
+  ProjectorSpec spec;
+  read(fields, "norm_merged", spec.norm_merged);
+  read(fields, "norm_epsilon", spec.norm_epsilon);
+  read(fields, "width", spec.width);
+  if (spec.width != 0) read(fields, "up", spec.up);
+  read(fields, "down", spec.down);
+  return spec;
+}
+
+VisionSpec make_vision(const py::kwargs& fields) {
+  VisionSpec spec;
+  read(fields, "patch", spec.patch);
+  read(fields, "tile", spec.tile);
+  read(fields, "merge", spec.merge);
+  read(fields, "by_columns", spec.by_columns);
+  read(fields, "mean", spec.mean);
+  read(fields, "deviation", spec.deviation);
+  read(fields, "patch_embedding", spec.patch_embedding);
+  read(fields, "position_side", spec.position_side);
+  read(fields, "class_token", spec.class_token);
+  read(fields, "hidden", spec.hidden);
+  read(fields, "heads", spec.heads);
+  read(fields, "width", spec.width);
+  read(fields, "rms_norm", spec.rms_norm);
+  read(fields, "norm_epsilon", spec.norm_epsilon);
+  read(fields, "qk_norm", spec.qk_norm);
+  read(fields, "layer_scale", spec.layer_scale);
+  read(fields, "tanh_gelu", spec.tanh_gelu);
+  read(fields, "rope_frequencies", spec.rope_frequencies);
+  read(fields, "layers", spec.layers);
+  read(fields, "projector", spec.projector);
+  return spec;
+}
+
 ModelSpec make_model(const py::kwargs& fields) {
   ModelSpec spec;
   read(fields, "vocabulary", spec.vocabulary);
@@ -89,6 +135,12 @@ ModelSpec make_model(const py::kwargs& fields) {
   read(fields, "tied", spec.tied);
   read(fields, "head", spec.head);
   read(fields, "layers", spec.layers);
+  if (fields.contains("vision")) read(fields, "vision", spec.vision);
+  if (fields.contains("rope_sections")) {
+    std::pair<int, int> sections;
+    read(fields, "rope_sections", sections);
+    spec.rope.sections = {sections.first, sections.second};
+  }
   return spec;
 }
 
@@ -105,6 +157,9 @@ void bind_specs(py::module_& module) {
       .def(py::init(&make_feed_forward))
       .def_static("of_experts", &make_experts, "shared"_a);
   py::class_<LayerSpec>(module, "LayerSpec").def(py::init<MixerSpec, FeedForwardSpec>(), "mixer"_a, "feed_forward"_a);
+  py::class_<VisionLayerSpec>(module, "VisionLayerSpec").def(py::init(&make_vision_layer));
+  py::class_<ProjectorSpec>(module, "ProjectorSpec").def(py::init(&make_projector));
+  py::class_<VisionSpec>(module, "VisionSpec").def(py::init(&make_vision));
   py::class_<ModelSpec>(module, "ModelSpec").def(py::init(&make_model));
 }
 

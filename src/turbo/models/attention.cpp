@@ -42,6 +42,7 @@ class AttentionMixer : public Sublayer {
         gate_width_(spec.gate ? out_width() : 0),
         epsilon_(builder.model.norm_epsilon),
         rope_scale_(builder.model.rope.scale),
+        rope_sections_(builder.model.rope.sections),
         rope_frequencies_(builder.rope_frequencies),
         page_columns_{builder.needs.page_elements, kv_page_elements(kv_heads_, stored_dim_, kv_bits_)},
         inputs_(build_inputs(builder, name, spec)),
@@ -69,8 +70,8 @@ class AttentionMixer : public Sublayer {
     const float scale = 1 / std::sqrt(static_cast<float>(head_dim_));
 
     inputs_.run(pass, x, Epilogue::store, inputs);
-    const RopeAndCache rope{qkv,         heads_,     *q_norm_, *k_norm_, epsilon_, rope_frequencies_,
-                            rope_scale_, pass.batch, cache,    queries};
+    const RopeAndCache rope{qkv,         heads_,     *q_norm_, *k_norm_, epsilon_,      rope_frequencies_,
+                            rope_scale_, pass.batch, cache,    queries,  rope_sections_};
     pass.run(Attention{rope, scale, window_, gate, attended});
     output_.add_to(residual, attended, pass);
   }
@@ -82,6 +83,7 @@ class AttentionMixer : public Sublayer {
   int heads_, kv_heads_;  // on this rank
   int head_dim_, stored_dim_, kv_bits_, window_, gate_width_;
   float epsilon_, rope_scale_;
+  RopeSections rope_sections_;
   Tensor rope_frequencies_;  // the decoder's
   Range page_columns_;
   Projection inputs_;

@@ -77,6 +77,7 @@ Decoder::Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint,
   } else if (shard.count > 1) {
     head_ = token_table("embedding", embedding, share_of(spec.vocabulary, shard));
   }
+  if (spec.vision) vision_.emplace(builder);
 }
 
 Tensor Decoder::forward(const Pass& pass) const {

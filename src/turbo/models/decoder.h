@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "turbo/models/projection.h"
+#include "turbo/models/vision.h"
 
 namespace turbo {
 
@@ -18,6 +19,8 @@ class Decoder {
   Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint, WeightStore& weights, int kv_bits = 16);
 
   const Needs& needs() const { return needs_; }
+  // What makes embeddings of images, or null if the model takes none.
+  const VisionEncoder* vision() const { return vision_ ? &*vision_ : nullptr; }
 
   // Runs the batch's tokens through the layers, adding them to the cache. Returns their states, [tokens, hidden] f32.
   Tensor forward(const Pass& pass) const;
@@ -39,6 +42,7 @@ class Decoder {
   std::optional<Projection> embedding_, head_;  // every rank holds the whole embedding, and a lone one no tied head
   std::vector<Layer> layers_;
   Buffer norm_;
+  std::optional<VisionEncoder> vision_;
 };
 
 }  // namespace turbo

@@ -16,11 +16,23 @@ constexpr int64_t kMaxWidth = 1 << 20;
 constexpr int64_t kMaxExpertWidth = 1 << 16;  // so that all the experts' rows can be counted in 32 bits
 constexpr int64_t kMaxHeads = 1024;
 constexpr int64_t kMaxLayers = 1024;
+constexpr int64_t kMaxMerge = 16;
 
 void validate_size(const std::string& field, int64_t value, int64_t most, int64_t multiple = 1) {
   require<ModelError>(value >= multiple && value <= most, field, ": expected ", multiple, " to ", most, ", found ",
                       value);
   require<ModelError>(value % multiple == 0, field, ": expected a multiple of ", multiple, ", found ", value);
+}
+
+void validate_epsilon(const char* field, float value) {
+  require<ModelError>(std::isfinite(value) && value >= 0, field, ": expected a finite number, 0 or more, found ",
+                      value);
+}
+
+void validate_finite(const char* field, const std::vector<float>& values) {
+  for (const float value : values) {
+    require<ModelError>(std::isfinite(value), field, ": expected finite numbers, found ", value);
+  }
 }
 
 void validate_attention(const std::string& name, const AttentionSpec& spec, const ModelSpec& model) {
@@ -78,6 +90,55 @@ void validate_feed_forward(const std::string& name, const FeedForwardSpec& spec,
   validate_shape(name + ".shared_gate", {1, model.hidden, experts.shared_gate.format});
 }
 
+void validate_patches(const VisionSpec& spec) {
+  validate_size("vision.patch", spec.patch, kMaxPatchSide);
+  validate_size("vision.merge", spec.merge, kMaxMerge);
+  validate_size("vision.position_side", spec.position_side, kMaxPositionSide);
+  if (spec.tile != 0) validate_size("vision.tile", spec.tile, kMaxPositionSide * spec.patch, spec.patch * spec.merge);
+  validate_finite("vision.mean", {spec.mean.begin(), spec.mean.end()});
+  for (const float deviation : spec.deviation) {
+    require<ModelError>(std::isnormal(deviation) && deviation > 0,
+                        "vision.deviation: expected finite numbers above 0, found ", deviation);
+  }
+  validate_shape("vision.patch_embedding", {spec.hidden, spec.patch_columns(), spec.patch_embedding});
+}
+
+void validate_vision(const VisionSpec& spec, int decoder_hidden) {
+  const int hidden = spec.hidden;
+  validate_size("vision.hidden", hidden, kMaxWidth, 8);
+  validate_patches(spec);
+  validate_size("vision.heads", spec.heads, kMaxHeads);
+  require<ModelError>(hidden % spec.heads == 0, "vision.heads: expected a divisor of ", hidden, ", found ", spec.heads);
+  validate_size("vision.hidden / vision.heads", spec.head_dim(), kMaxPatchHeadDim, 8);
+  validate_size("vision.width", spec.width, kMaxWidth, 8);
+  validate_epsilon("vision.norm_epsilon", spec.norm_epsilon);
+  validate_finite("vision.rope_frequencies", spec.rope_frequencies);
+  if (const int count = spec.rope_frequencies.size(); count > 0) {
+    require<ModelError>(count == spec.head_dim() / 4, "vision.rope_frequencies: expected none or ", spec.head_dim() / 4,
+                        ", found ", count);
+    require<ModelError>(!spec.class_token, "vision.rope_frequencies: expected none with a class token");
+  }
+  validate_size("the number of vision.layers", spec.layers.size(), kMaxLayers);
+  for (size_t index = 0; index < spec.layers.size(); ++index) {
+    const VisionLayerSpec& layer = spec.layers[index];
+    const std::string name = concat("vision.layers.", index);
+    validate_shape(name + ".attention.q", {hidden, hidden, layer.q.format});
+    validate_shape(name + ".attention.k", {hidden, hidden, layer.k.format});
+    validate_shape(name + ".attention.v", {hidden, hidden, layer.v.format});
+    validate_shape(name + ".attention.o", {hidden, hidden, layer.o.format});
+    validate_shape(name + ".feed_forward.up", {spec.width, hidden, layer.up.format});
+    validate_shape(name + ".feed_forward.down", {hidden, spec.width, layer.down.format});
+  }
+  const ProjectorSpec& projector = spec.projector;
+  validate_epsilon("vision.projector.norm_epsilon", projector.norm_epsilon);
+  if (projector.width != 0) {
+    validate_size("vision.projector.width", projector.width, kMaxWidth, 8);
+    validate_shape("vision.projector.up", {projector.width, spec.merged_width(), projector.up.format});
+  }
+  validate_shape("vision.projector.down",
+                 {decoder_hidden, projector.width != 0 ? projector.width : spec.merged_width(), projector.down.format});
+}
+
 }  // namespace
 
 std::vector<MixerMatrix> matrices_of(MixerSpec& mixer, int hidden) {
@@ -106,12 +167,13 @@ void validate(const ModelSpec& spec) {
   validate_size("hidden", spec.hidden, kMaxWidth, 8);
   validate_size("context", spec.context, INT32_MAX);
   validate_size("the number of layers", spec.layers.size(), kMaxLayers);
-  require<ModelError>(std::isfinite(spec.norm_epsilon) && spec.norm_epsilon >= 0,
-                      "norm_epsilon: expected a finite number, 0 or more, found ", spec.norm_epsilon);
+  validate_epsilon("norm_epsilon", spec.norm_epsilon);
   require<ModelError>(std::isfinite(spec.rope.scale) && spec.rope.scale > 0,
                       "rope.scale: expected a finite number above 0, found ", spec.rope.scale);
-  for (const float frequency : spec.rope.frequencies) {
-    require<ModelError>(std::isfinite(frequency), "rope.frequencies: expected finite numbers, found ", frequency);
+  validate_finite("rope.frequencies", spec.rope.frequencies);
+  for (const int pairs : {spec.rope.sections.height, spec.rope.sections.width}) {
+    require<ModelError>(pairs >= 0 && pairs <= kMaxHeadDim / 2, "rope.sections: expected 0 to ", kMaxHeadDim / 2,
+                        " pairs, found ", pairs);
   }
 
   validate_shape("embedding", {spec.vocabulary, spec.hidden, spec.embedding});
@@ -125,6 +187,7 @@ void validate(const ModelSpec& spec) {
     validate_mixer(concat("layers.", index), spec.layers[index].mixer, spec);
     validate_feed_forward(concat("layers.", index, ".feed_forward"), spec.layers[index].feed_forward, spec);
   }
+  if (spec.vision) validate_vision(*spec.vision, spec.hidden);
   // The cache's blocks are pages of keys and values.
   const auto attends = [](const LayerSpec& layer) { return std::holds_alternative<AttentionSpec>(layer.mixer); };
   require<ModelError>(std::any_of(spec.layers.begin(), spec.layers.end(), attends),

@@ -6,19 +6,12 @@
 #include <variant>
 #include <vector>
 
+#include "turbo/models/projection_spec.h"
+#include "turbo/models/vision_spec.h"
 #include "turbo/ops/delta_net_layout.h"
-#include "turbo/ops/matrix.h"
+#include "turbo/ops/rope.h"
 
 namespace turbo {
-
-// How one projection is stored. Its shape follows from the sizes around it.
-struct ProjectionSpec {
-  MatrixFormat format;
-  bool bias = false;
-  // Empty, or the name of an int32 tensor: stored column c takes input column_order[c] (GPTQ's act-order).
-  // Projections of one input are fused if their formats and these names are equal.
-  std::string column_order;
-};
 
 struct AttentionSpec {
   int heads = 0;
@@ -63,6 +56,7 @@ struct LayerSpec {
 struct RopeSpec {
   std::vector<float> frequencies;  // one for each pair of turned dimensions
   float scale = 1;                 // of cos and sin (YaRN)
+  RopeSections sections{};
 };
 
 struct ModelSpec {
@@ -76,6 +70,7 @@ struct ModelSpec {
   bool tied = false;  // the head is the embedding
   ProjectionSpec head;
   std::vector<LayerSpec> layers;
+  std::optional<VisionSpec> vision{};
 };
 
 // One of a mixer's matrices.

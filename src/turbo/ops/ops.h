@@ -1,4 +1,5 @@
-// Every op, as a struct of its arguments. ops/reference/ is the plain statement of what each computes.
+// Every op, as a struct of its arguments; a vision encoder's are in vision.h. ops/reference/ is the plain statement of
+// what each computes.
 //
 // "act" is the back end's activation type: fp16 on CUDA, and fp32 elsewhere. Sums are always fp32.
 // Tensors are contiguous unless marked strided. Float tensors start on 16 bytes, and so do their rows, except those
@@ -12,6 +13,7 @@
 #include "turbo/ops/kv_layout.h"
 #include "turbo/ops/matrix.h"
 #include "turbo/ops/sampling.h"
+#include "turbo/ops/vision.h"
 
 namespace turbo {
 
@@ -59,6 +61,8 @@ enum class Epilogue {
   add,          // out += y                                             f32
   swiglu,       // out[i] = output_scale * silu(y[2i]) * y[2i + 1]      act, half as wide as y
   swiglu_onto,  // out = output_scale * silu(out) * y                   act, for a gate that could not be fused
+  gelu,         // out = output_scale * y * (1 + erf(y / sqrt(2))) / 2  act
+  gelu_tanh,    // likewise, with tanh(sqrt(2 / pi) * (y + 0.044715 * y^3)) for the erf
 };
 
 struct Linear {
@@ -176,6 +180,6 @@ struct Sample {
 };
 
 using Op = std::variant<BeginStep, CopyBlocks, Embed, RmsNorm, GatherColumns, Linear, MixExperts, Scale, RopeAndCache,
-                        Attention, DeltaNet, Sample>;
+                        Attention, DeltaNet, Sample, CutPatches, AddAndNorm, PatchRope, PatchAttention>;
 
 }  // namespace turbo

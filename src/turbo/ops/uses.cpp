@@ -83,11 +83,42 @@ std::vector<Use> uses(const Sample& op) {
           {"counts", op.counts, kWrite}, {"chosen", op.chosen, kWrite},      {"best", op.best, kWrite}};
 }
 
+std::vector<Use> uses(const CutPatches& op) {
+  return {{"pixels", op.pixels, kRead},
+          {"positions", op.positions, kRead},
+          {"class_token", op.class_token, kRead},
+          {"patches", op.patches, kWrite},
+          {"residual", op.residual, kWrite}};
+}
+
+std::vector<Use> uses(const AddAndNorm& op) {
+  return {{"residual", op.residual, kWrite},
+          {"x", op.x, kWrite},
+          {"gains", op.gains, kRead},
+          {"weight", op.weight, kRead},
+          {"bias", op.bias, kRead}};
+}
+
+std::vector<Use> uses(const PatchRope& op) {
+  return {{"queries", op.queries, kWrite},
+          {"keys", op.keys, kWrite},
+          {"q_norm", op.q_norm, kRead},
+          {"k_norm", op.k_norm, kRead},
+          {"frequencies", op.frequencies, kRead}};
+}
+
+std::vector<Use> uses(const PatchAttention& op) {
+  return {
+      {"queries", op.queries, kRead}, {"keys", op.keys, kRead}, {"values", op.values, kRead}, {"out", op.out, kWrite}};
+}
+
 }  // namespace
 
 const char* name_of(const Op& op) {
-  constexpr const char* kNames[] = {"BeginStep",  "CopyBlocks", "Embed",        "RmsNorm",   "GatherColumns", "Linear",
-                                    "MixExperts", "Scale",      "RopeAndCache", "Attention", "DeltaNet",      "Sample"};
+  constexpr const char* kNames[] = {"BeginStep",     "CopyBlocks", "Embed",      "RmsNorm",
+                                    "GatherColumns", "Linear",     "MixExperts", "Scale",
+                                    "RopeAndCache",  "Attention",  "DeltaNet",   "Sample",
+                                    "CutPatches",    "AddAndNorm", "PatchRope",  "PatchAttention"};
   static_assert(std::size(kNames) == std::variant_size_v<Op>);
   return kNames[op.index()];
 }

@@ -174,6 +174,62 @@ class Validator {
     tensor("best", op.best, DType::i32, rows, kMaxLogprobs * kRecordColumns<TokenLogprob>);
   }
 
+  void operator()(const CutPatches& op) const {
+    const int64_t rows = op.patches.rows, hidden = op.residual.columns, patch = op.patch;
+    const int64_t tiles = tiles_reached(op.grid, op.first_row, rows);
+    within("pixels a side", patch, kMaxPatchSide);
+    within("positions a side", op.side, kMaxPositionSide);
+    multiple_of_8("width", hidden);
+    tensor("pixels", op.pixels, DType::u8, std::max(op.pixels.rows, tiles * op.grid.height * patch),
+           op.grid.width * patch * kColours);
+    tensor("positions", op.positions, DType::f32, op.side * op.side, hidden);
+    if (op.grid.class_token) tensor("class_token", op.class_token, DType::f32, 1, hidden);
+    tensor("patches", op.patches, act_, rows, round_up(kColours * patch * patch, 8));
+    tensor("residual", op.residual, DType::f32, rows, hidden);
+  }
+
+  void operator()(const AddAndNorm& op) const {
+    const int64_t rows = op.x.rows, width = op.x.columns;
+    within("rows", rows, INT32_MAX);
+    multiple_of_8("width", width);
+    tensor("residual", op.residual, DType::f32, rows, width);
+    tensor("x", op.x, act_, rows, width);
+    power_of_two("factor", op.factor);
+    if (op.gains) tensor("gains", op.gains, DType::f32, 1, width);
+    tensor("weight", op.weight, DType::f32, 1, width);
+    if (op.bias) tensor("bias", op.bias, DType::f32, 1, width);
+    epsilon(op.epsilon);
+  }
+
+  void operator()(const PatchRope& op) const {
+    const int64_t rows = op.queries.rows, width = op.queries.columns, head_dim = patch_head_dim(width, op.heads);
+    tiles_reached(op.grid, op.first_row, rows);
+    tensor("queries", op.queries, act_, rows, width, Layout::strided);
+    tensor("keys", op.keys, act_, rows, width, Layout::strided);
+    if (op.q_norm || op.k_norm) {
+      tensor("q_norm", op.q_norm, DType::f32, 1, width);
+      tensor("k_norm", op.k_norm, DType::f32, 1, width);
+    }
+    epsilon(op.epsilon);
+    if (!op.frequencies) return;
+    tensor("frequencies", op.frequencies, DType::f32, 1, head_dim / 4);
+    check(!op.grid.class_token, "a class token has no position to turn by");
+  }
+
+  void operator()(const PatchAttention& op) const {
+    const int64_t rows = op.queries.rows, width = op.queries.columns, keys = op.keys.rows;
+    patch_head_dim(width, op.heads);
+    within("queries", rows, limits_.tokens);
+    within("keys", keys, INT32_MAX);
+    check(op.tiles >= 1 && rows % op.tiles == 0 && keys % op.tiles == 0, "expected a number of tiles that divides ",
+          rows, " queries and ", keys, " keys, found ", op.tiles);
+    tensor("queries", op.queries, act_, rows, width, Layout::strided);
+    tensor("keys", op.keys, act_, keys, width, Layout::strided);
+    tensor("values", op.values, act_, keys, width, Layout::strided);
+    positive("scale", op.scale);
+    tensor("out", op.out, act_, rows, width);
+  }
+
  private:
   // The parts are only joined on failure, so they must be plain values.
   template <class... Parts>
@@ -270,6 +326,23 @@ class Validator {
     const int64_t held = table.columns * (pool.columns * size_of(pool.dtype) / kStateUnitBytes);
     check(found.first_unit >= 0 && found.first_unit + units <= held, "expected units of state within the ", held,
           " that a sequence's blocks hold, found ", units, " from ", found.first_unit);
+  }
+
+  // Returns how many tiles there are up to the last of these rows.
+  int64_t tiles_reached(const PatchGrid& grid, int64_t first_row, int64_t rows) const {
+    within("patches a tile", int64_t{grid.height} * grid.width, kMaxPatches);
+    check(grid.height > 0 && grid.merge > 0 && grid.height % grid.merge == 0 && grid.width % grid.merge == 0,
+          "expected a merge that divides ", grid.width, "x", grid.height, " patches, found ", grid.merge);
+    check(first_row >= 0, "expected a first_row of 0 or more, found ", first_row);
+    within("rows", rows, INT32_MAX - first_row);
+    return ceil_div(first_row + rows, grid.tile_rows());
+  }
+
+  int64_t patch_head_dim(int64_t width, int heads) const {
+    check(heads >= 1 && width % heads == 0, "expected a number of heads that divides ", width, ", found ", heads);
+    multiple_of_8("head_dim", width / heads);
+    within("dimensions a head", width / heads, kMaxPatchHeadDim);
+    return width / heads;
   }
 
   const char* op_;

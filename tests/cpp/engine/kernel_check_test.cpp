@@ -51,7 +51,7 @@ TEST_P(KernelCheck, APlantedWrongKernelIsCaughtAndNamedInEachOp) {
   spec.layers[1].feed_forward = {0, {}, {}, {}, ExpertsSpec{4, 2, 256, true, {kDense, false, ""}, kAwq, kAwq, {}}};
   WrongKernel none{""};
   start(spec, none, 2);
-  ASSERT_EQ(none.ops_run.size(), std::variant_size_v<Op>);
+  ASSERT_EQ(none.ops_run.size(), std::variant_size_v<Op> - 4);  // all but a vision encoder's
   for (const std::string& op : none.ops_run) {
     WrongKernel wrong{op};
     const bool shared = op == "RopeAndCache" || op == "Attention";

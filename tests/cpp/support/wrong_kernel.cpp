@@ -40,6 +40,9 @@ Tensor result_of(const BeginStep& op) { return op.batch.positions; }
 Tensor result_of(const CopyBlocks& op) { return op.pool; }
 Tensor result_of(const RopeAndCache& op) { return op.queries; }
 Tensor result_of(const Sample& op) { return op.chosen; }
+Tensor result_of(const CutPatches& op) { return op.patches; }
+Tensor result_of(const AddAndNorm& op) { return op.x; }
+Tensor result_of(const PatchRope& op) { return op.keys; }
 template <class Arguments>
 Tensor result_of(const Arguments& op) {
   return op.out;

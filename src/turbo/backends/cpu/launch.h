@@ -30,5 +30,9 @@ void launch(const Resources& cpu, const RopeAndCache& op);
 void launch(const Resources& cpu, const Attention& op);
 void launch(const Resources& cpu, const DeltaNet& op);
 void launch(const Resources& cpu, const Sample& op);
+void launch(const Resources& cpu, const CutPatches& op);
+void launch(const Resources& cpu, const AddAndNorm& op);
+void launch(const Resources& cpu, const PatchRope& op);
+void launch(const Resources& cpu, const PatchAttention& op);
 
 }  // namespace turbo::cpu

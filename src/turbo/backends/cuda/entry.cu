@@ -28,6 +28,7 @@ class CudaBackend final : public Backend {
     load_delta_net_kernels();
     load_sample_kernels();
     load_expert_kernels();
+    load_vision_kernels();
     fill(allocator(), *counters_, 0, stream());
   }
 

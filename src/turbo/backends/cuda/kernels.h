@@ -37,4 +37,11 @@ void read_through(const Tensor& bytes, const Launcher& launcher);
 void launch(const Sample& op, const Launcher& launcher);
 void load_sample_kernels();
 
+// vision.cu
+void launch(const CutPatches& op, const Launcher& launcher);
+void launch(const AddAndNorm& op, const Launcher& launcher);
+void launch(const PatchRope& op, const Launcher& launcher);
+void launch(const PatchAttention& op, const Launcher& launcher);
+void load_vision_kernels();
+
 }  // namespace turbo::cuda

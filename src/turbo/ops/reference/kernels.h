@@ -23,5 +23,9 @@ void run(const RopeAndCache& op);
 void run(const Attention& op);
 void run(const DeltaNet& op);
 void run(const Sample& op);
+void run(const CutPatches& op);
+void run(const AddAndNorm& op);
+void run(const PatchRope& op);
+void run(const PatchAttention& op);
 
 }  // namespace turbo::reference

@@ -31,11 +31,17 @@ double product(const Linear& op, int64_t token, int64_t row) {
 
 double silu(double x) { return x / (1 + std::exp(-x)); }
 
+double gelu(double x) { return x * (1 + std::erf(x / std::sqrt(2.0))) / 2; }
+
+double gelu_tanh(double x) { return x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2; }
+
 double result(const Linear& op, int64_t token, int64_t i, double before) {
   switch (op.epilogue) {
     case Epilogue::add: return before + product(op, token, i);
     case Epilogue::swiglu: return op.output_scale * silu(product(op, token, 2 * i)) * product(op, token, 2 * i + 1);
     case Epilogue::swiglu_onto: return op.output_scale * silu(before) * product(op, token, i);
+    case Epilogue::gelu: return op.output_scale * gelu(product(op, token, i));
+    case Epilogue::gelu_tanh: return op.output_scale * gelu_tanh(product(op, token, i));
     case Epilogue::store: break;
   }
   return product(op, token, i);
