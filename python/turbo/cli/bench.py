@@ -14,7 +14,8 @@ from turbo._device import open_device
 from turbo._runtime import Runtime
 from turbo.cli.flags import add_engine_arguments, engine_config
 from turbo.config import EngineConfig
-from turbo.convert.spec import Experts, Slot
+from turbo.convert.projection import Slot
+from turbo.convert.spec import Experts
 from turbo.engine import Engine
 from turbo.errors import Error
 

@@ -4,7 +4,8 @@ import importlib.util
 from pathlib import Path
 
 from turbo.convert.model import Model
-from turbo.convert.spec import GROUPS, DeltaNet, ModelSpec
+from turbo.convert.projection import GROUPS
+from turbo.convert.spec import DeltaNet, ModelSpec
 from turbo.errors import Error, ModelError
 from turbo.files import read_text
 
@@ -36,6 +37,8 @@ def calibrate(model: Model, text: str, group: int | None, scratch: Path) -> Path
     spec = model.estimated_spec()
     if any(isinstance(layer.mixer, DeltaNet) for layer in spec.layers):
         raise ModelError(f"{model.folder} has DeltaNet layers, which turbo cannot calibrate: use --quantize int4")
+    if model.images:
+        raise ModelError(f"{model.folder} has a vision tower, which turbo cannot calibrate: use --quantize int4")
     group = choose_group(spec, group)
     if importlib.util.find_spec("auto_round") is None:
         raise Error("--quantize awq needs auto-round: install turbo's `awq` extra, or `pip install auto-round`")

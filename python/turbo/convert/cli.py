@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from turbo.convert.calibrate import DEFAULT_TEXT, calibrate
 from turbo.convert.model import open_model
 from turbo.convert.output import staged, write_model
+from turbo.convert.projection import GROUPS
 from turbo.convert.quantize import MODES
-from turbo.convert.spec import GROUPS
 from turbo.errors import Error
 from turbo.files import read_text, typed_path
 
@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--group-size", type=int, choices=sorted(GROUPS), help="for awq (default: the largest that divides the model)"
     )
+    parser.add_argument("--language-model-only", action="store_true", help="leave out the vision tower")
     parser.add_argument("--revision", help="the branch, tag or commit of a hub model")
     parser.add_argument("--download-dir", metavar="FOLDER", help="where hub models are cached")
 
@@ -36,7 +37,14 @@ def run(args: argparse.Namespace) -> None:
         raise Error("--calibration and --group-size are for --quantize awq")
     text = read_text(args.calibration or DEFAULT_TEXT, Error) if awq else ""
     quantize = None if awq else args.quantize
-    model = open_model(args.model, quantize=quantize, revision=args.revision, download_dir=args.download_dir)
+    model = open_model(
+        args.model,
+        quantize=quantize,
+        revision=args.revision,
+        download_dir=args.download_dir,
+        vision=not args.language_model_only,
+        mtp=True,
+    )
     out = typed_path(args.out)
     if out.resolve() == model.folder.resolve():
         raise Error(f"{out} is the model's own folder: name another to write")

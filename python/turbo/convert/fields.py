@@ -54,6 +54,14 @@ class Fields:
             raise self._expected(key, "a positive number")
         return float(value)
 
+    def numbers(self, key: str, count: int, default: float | None = None, *, zero: bool = False) -> tuple[float, ...]:
+        """A lone number stands for all."""
+        value = self._get(key, default)
+        values = value if isinstance(value, list) else [value] * count
+        if len(values) != count or None in values:
+            raise self._expected(key, f"a list of {count} numbers")
+        return tuple(self.overridden({key: each}).number(key, zero=zero) for each in values)
+
     def flag(self, key: str, default: bool | None = None) -> bool:
         value = self._get(key, default)
         if value not in (True, False):

@@ -1,22 +1,30 @@
 """A checkpoint in Hugging Face's layout, seen as the engine format."""
 
-from collections.abc import Collection
+import logging
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from turbo.convert.families import find_family
-from turbo.convert.families.decoder import Family, Origin
+from turbo.convert.families.decoder import Family, Origin, Tower
 from turbo.convert.fields import Fields
 from turbo.convert.layouts import MatrixReader
 from turbo.convert.padding import padded_spec, padded_weights
+from turbo.convert.projection import FLOATS, Projection, Slot
+from turbo.convert.quantize import drafting_spec, drafting_weights
 from turbo.convert.schemes import SIDE_FILES, Scheme, read_scheme
 from turbo.convert.sources import Source
-from turbo.convert.spec import FLOATS, ModelSpec, Projection, Slot
+from turbo.convert.spec import ModelSpec, Mtp
 from turbo.convert.storage import shard_names
 from turbo.convert.tensors import Checkpoint, Matrix, Tensor, Weights, renamed
+from turbo.convert.vision import Vision
 from turbo.convert.workers import Workers
 from turbo.errors import ModelError
+
+_log = logging.getLogger(__name__)
+
+NESTED_CONFIGS = ("text_config", "llm_config")  # where config.json may keep the text model's fields
 
 # Stored by some tools, but implied by the config.
 _REDUNDANT = (".rotary_emb.inv_freq", ".rotary_emb.cos_cached", ".rotary_emb.sin_cached", ".weight_shape")
@@ -25,31 +33,39 @@ _ACTIVATION_SCALES = (
     *(".input_scale", ".input_scale_ub", ".input_zero_point", ".activation_scale", ".output_scale"),
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale"),
 )
+_TEXT_ALONE = "language_model_only leaves the vision tower out"
 
 
 @dataclass(frozen=True)
 class HuggingFaceModel:
     family: Family
-    dense_spec: ModelSpec
+    dense_spec: ModelSpec  # without the tower
     origins: dict[str, Origin]
+    tower: Tower | None
     scheme: Scheme | None
 
     @classmethod
-    def read(cls, source: Source, config: Fields) -> "HuggingFaceModel":
+    def read(cls, source: Source, config: Fields, *, vision: bool, mtp: bool) -> "HuggingFaceModel":
         family = find_family(config)
-        spec = family.describe(config)
-        return cls(family, spec, family.origins(spec), _find_scheme(source, config))
+        spec, tower = family.describe(config), None
+        spec = spec if mtp else replace(spec, mtp=None)
+        if vision and family.tower and config.object("vision_config").values:
+            try:
+                tower = family.tower(config, _read_processor(source), spec)
+            except ModelError as problem:
+                raise ModelError(f"{problem}; {_TEXT_ALONE}") from None
+        return cls(family, spec, family.origins(spec), tower, _find_scheme(source, config))
 
     @property
     def format(self) -> str:
         return self.scheme.method if self.scheme else "hf"
 
     def estimated_spec(self) -> ModelSpec:
-        spec = padded_spec(self.dense_spec)
-        if self.scheme is None:
-            return spec
-        slots = (slot for slot in spec.slots() if not slot.expert)  # the first expert speaks for all
-        return spec.with_projections({slot.name: self.scheme.estimate(slot, *self._spellings(slot)) for slot in slots})
+        spec = padded_spec(replace(self.dense_spec, vision=self.tower.spec if self.tower else None))
+        if self.scheme:
+            slots = (slot for slot in spec.slots() if not slot.expert)  # the first expert speaks for all
+            spec = spec.with_projections({slot.name: self._estimate(self.scheme, slot) for slot in slots})
+        return drafting_spec(spec)
 
     def weight_files(self, source: Source) -> list[str]:
         name = _choose_weights(source.names)
@@ -58,44 +74,57 @@ class HuggingFaceModel:
         return shard_names(source.fetch(name)) if name.endswith(".json") else [name]
 
     def weights(self, checkpoint: Checkpoint, workers: Workers) -> Weights:
-        checkpoint = checkpoint.text_model(self.family.nested_prefix, self.family.left_out)
-        reader = MatrixReader(checkpoint, self.scheme, workers)
-        spec, origins = self._settle_tie(reader)
-        tensors: dict[str, Tensor] = {}
-        projections: dict[str, Projection] = {}
-        orders: dict[tuple[str, bytes], str] = {}
-        for slot in spec.slots():
-            matrix = _read_slot(reader, slot, origins[slot.name])
-            tensors |= {f"{slot.name}.{part}": tensor for part, tensor in matrix.parts.items()}
-            projections[slot.name] = matrix.projection
-            if matrix.column_order is not None:
-                if slot.name == "embedding":
-                    raise checkpoint.error(origins[slot.name].module, "an embedding in act-order is not supported")
-                if slot.expert is not None:
-                    raise checkpoint.error(origins[slot.name].module, "experts in act-order are not supported")
-                name = orders.setdefault((slot.input, matrix.column_order.tobytes()), f"{slot.name}.column_order")
-                tensors[name] = Tensor.of(matrix.column_order)
-                projections[slot.name] = replace(matrix.projection, column_order=name)
-        for name, shape in spec.tables():
-            tensors[f"{name}.weight"] = _read_table(checkpoint, origins[name], shape)
-        needless = _REDUNDANT + (_ACTIVATION_SCALES if self.scheme else ())
-        if unused := [name for name in checkpoint.unused() if not name.endswith(needless)]:
-            others = f", nor for {len(unused) - 1} more" if len(unused) > 1 else ""
-            raise checkpoint.error(unused[0], f"the model in config.json has no place for this tensor{others}")
-        spec = spec.with_projections(projections)
-        if odd := next((slot for slot in spec.slots() if slot.projection != projections[slot.name]), None):
-            problem = "it is not stored like the first expert of its layer: all need one type and one quantisation"
-            raise checkpoint.error(origins[odd.name].module, problem)
-        return padded_weights(Weights(spec, tensors))
+        """A tower or a head of which the checkpoint has no tensor at all is left out."""
+        family = self.family
+        tower, rest = checkpoint.split(*family.tower_place)
+        head, rest = rest.split(*family.mtp_place)
+        text = self._read_text(MatrixReader(rest.nested(*family.nesting), self.scheme, workers))
+        vision, tower_tensors = self._read_tower(MatrixReader(tower, self.scheme, workers))
+        mtp, head_tensors = self._read_mtp(MatrixReader(head, self.scheme, workers))
+        whole = Weights(replace(text.spec, vision=vision, mtp=mtp), text.tensors | tower_tensors | head_tensors)
+        return drafting_weights(padded_weights(whole), workers)
 
-    def _spellings(self, slot: Slot) -> tuple[str, str]:
-        """A quantiser's list of dense modules may have either, whichever the tensors have."""
+    def _read_text(self, reader: MatrixReader) -> Weights:
+        spec, origins = self._settle_tie(replace(self.dense_spec, mtp=None), reader)
+        projections, tensors = _read_part(reader, spec.slots(), spec.tables(), origins)
+        return Weights(spec.with_projections(projections), tensors)
+
+    def _read_tower(self, reader: MatrixReader) -> tuple[Vision | None, dict[str, Tensor]]:
+        if not self.tower:
+            return None, {}
+        if not reader.checkpoint:
+            _log.warning("%s lacks the tensors of its vision tower, so it takes no images", reader.checkpoint.folder)
+            return None, {}
+        spec, origins, unused_layers = self.tower
+        reader = replace(reader, checkpoint=reader.checkpoint.without(unused_layers))
+        try:
+            projections, tensors = _read_part(reader, spec.slots(self.dense_spec.hidden), spec.tables(), origins)
+        except ModelError as problem:
+            raise ModelError(f"{problem}; {_TEXT_ALONE}") from None
+        return spec.with_projections(projections), tensors
+
+    def _read_mtp(self, reader: MatrixReader) -> tuple[Mtp | None, dict[str, Tensor]]:
+        """No answer depends on this head, so a fault in it costs only the head."""
+        spec, hidden, vocabulary = self.dense_spec.mtp, self.dense_spec.hidden, self.dense_spec.vocabulary
+        if not spec or not reader.checkpoint:
+            return None, {}
+        try:
+            projections, tensors = _read_part(reader, spec.slots(hidden, vocabulary), spec.tables(hidden), self.origins)
+        except ModelError as problem:
+            _log.warning("the multi-token-prediction head is left out: %s", problem)
+            return None, {}
+        return spec.with_projections(projections), tensors
+
+    def _estimate(self, scheme: Scheme, slot: Slot) -> Projection:
+        """A quantiser's list of dense modules may have either spelling, whichever the tensors have."""
+        if slot.stays_dense:
+            return slot.projection
         module = self.origins[slot.name].module
-        return module, renamed(module, "model.", self.family.nested_prefix)
+        return scheme.estimate(slot, module, renamed(module, *self.family.nesting))
 
-    def _settle_tie(self, reader: MatrixReader) -> tuple[ModelSpec, dict[str, Origin]]:
+    def _settle_tie(self, spec: ModelSpec, reader: MatrixReader) -> tuple[ModelSpec, dict[str, Origin]]:
         """A tied model may store its matrix under either name or both. Two that differ are both used."""
-        spec, checkpoint, head = self.dense_spec, reader.checkpoint, self.origins["head"]
+        checkpoint, head = reader.checkpoint, self.origins["head"]
         embedding_name, head_name = f"{self.origins['embedding'].module}.weight", f"{head.module}.weight"
         if spec.head is not None:
             return spec, self.origins
@@ -110,9 +139,19 @@ class HuggingFaceModel:
         return replace(spec, head=spec.embedding), self.origins
 
 
+def _read_processor(source: Source) -> Fields:
+    """transformers 5 keeps the image processor's settings within the whole processor's."""
+    if "processor_config.json" in source.names:
+        nested = Fields.read(source.fetch("processor_config.json")).object("image_processor")
+        if nested.values:
+            return nested
+    name = "preprocessor_config.json"
+    return Fields.read(source.fetch(name)) if name in source.names else Fields({}, source.folder / name)
+
+
 def _find_scheme(source: Source, config: Fields) -> Scheme | None:
     for key in ("quantization_config", "compression_config"):
-        for place in (config, config.object("text_config")):
+        for place in (config, *map(config.object, NESTED_CONFIGS)):
             if place.object(key).values:
                 return read_scheme(place.object(key))
     if config.values.get("quantization"):
@@ -132,7 +171,45 @@ def _choose_weights(names: Collection[str]) -> str | None:
     return next((name for name in choices if name in names), lone[0] if len(lone) == 1 else None)
 
 
+def _read_part(
+    reader: MatrixReader,
+    slots: Iterable[Slot],
+    tables: Iterable[tuple[str, tuple[int, ...]]],
+    origins: dict[str, Origin],
+) -> tuple[dict[str, Projection], dict[str, Tensor]]:
+    """How each matrix of a decoder, a tower or a head is stored, and the tensors. None may be left over."""
+    checkpoint = reader.checkpoint
+    tensors: dict[str, Tensor] = {}
+    projections: dict[str, Projection] = {}
+    orders: dict[tuple[str, bytes], str] = {}
+    first_experts: dict[str, Projection] = {}
+    for slot in slots:
+        matrix, module = _read_slot(reader, slot, origins[slot.name]), origins[slot.name].module
+        tensors |= {f"{slot.name}.{part}": tensor for part, tensor in matrix.parts.items()}
+        projections[slot.name] = matrix.projection
+        if matrix.column_order is not None:
+            if slot.name in ("embedding", "mtp.input"):
+                raise checkpoint.error(module, "an embedding in act-order is not supported")
+            if slot.expert is not None:
+                raise checkpoint.error(module, "experts in act-order are not supported")
+            name = orders.setdefault((slot.input, matrix.column_order.tobytes()), f"{slot.name}.column_order")
+            tensors[name] = Tensor.of(matrix.column_order)
+            projections[slot.name] = replace(matrix.projection, column_order=name)
+        if slot.expert is not None:
+            alike = slot.name.rpartition(".")[0].replace("experts.up", "experts.gate")
+            if first_experts.setdefault(alike, matrix.projection) != matrix.projection:
+                problem = "it is not stored like the first expert of its layer: all need one type and one quantisation"
+                raise checkpoint.error(module, problem)
+    for name, shape in tables:
+        tensors[name] = _read_table(checkpoint, origins[name.removesuffix(".weight")], shape)
+    checkpoint.refuse_unused("config.json", _REDUNDANT + (_ACTIVATION_SCALES if reader.scheme else ()))
+    return projections, tensors
+
+
 def _read_slot(reader: MatrixReader, slot: Slot, origin: Origin) -> Matrix:
+    if origin.convert:
+        weight = _read_table(reader.checkpoint, origin, (slot.rows, slot.columns))
+        return Matrix(Projection(weight.dtype), {"weight": weight})
     if origin.stack and origin.stack.name in reader.checkpoint:
         stack = reader.checkpoint.expect(origin.stack.name, origin.stack.shape, FLOATS)
         return Matrix(Projection(stack.dtype), {"weight": stack.rows(origin.stack_row, slot.rows)})
@@ -146,7 +223,8 @@ def _read_table(checkpoint: Checkpoint, origin: Origin, shape: tuple[int, ...]) 
     tensor = checkpoint.expect(f"{origin.module}.{origin.parameter}", origin.stored_shape or shape, FLOATS)
     if (convert := origin.convert) is None:
         return tensor
-    return tensor.then(lambda array: convert(array.astype(np.float32)), shape, "float32")
+    inputs = [tensor, checkpoint.expect(*origin.other, FLOATS)] if origin.other else [tensor]
+    return Tensor("float32", shape, lambda: convert(*(each.read().astype(np.float32) for each in inputs)))
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:

@@ -17,8 +17,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from turbo import _core
+from turbo.convert.projection import FLOATS, Projection
 from turbo.convert.schemes import Scheme, engine_group
-from turbo.convert.spec import FLOATS, Projection
 from turbo.convert.tensors import Checkpoint, Matrix, Tensor
 from turbo.convert.workers import Array, Workers
 

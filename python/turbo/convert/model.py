@@ -4,12 +4,14 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from turbo.convert.converted import MANIFEST, ConvertedModel
 from turbo.convert.fields import Fields
-from turbo.convert.huggingface import HuggingFaceModel
+from turbo.convert.huggingface import NESTED_CONFIGS, HuggingFaceModel
+from turbo.convert.images import ImageSettings
 from turbo.convert.quantize import MODES, quantized_spec, quantized_weights
 from turbo.convert.sources import TEMPLATES, Source, find_source
 from turbo.convert.spec import ModelSpec
@@ -37,7 +39,9 @@ _OLDER_TOKENIZERS = ("tokenizer.model", "vocab.json", "merges.txt")  # needed on
 class Model:
     """A model whose small files have been read and found good. Its weights may not have been downloaded yet."""
 
-    def __init__(self, source: Source, quantize: str | None, overrides: Mapping[str, Any]) -> None:
+    def __init__(
+        self, source: Source, quantize: str | None, overrides: Mapping[str, Any], *, vision: bool, mtp: bool
+    ) -> None:
         self._source, self._quantize = source, quantize
         if "config.json" not in source.names:
             raise source.missing("config.json")
@@ -46,16 +50,17 @@ class Model:
         if MANIFEST in source.names:
             if overrides:
                 raise ModelError(f"hf_overrides cannot change {source.folder}, which is converted: use its original")
-            self._stored = ConvertedModel.read(Fields.read(source.fetch(MANIFEST)))
+            self._stored = ConvertedModel.read(Fields.read(source.fetch(MANIFEST))).keeping(vision=vision, mtp=mtp)
         else:
-            self._stored = HuggingFaceModel.read(source, config)
+            self._stored = HuggingFaceModel.read(source, config, vision=vision, mtp=mtp)
         spec = self._stored.estimated_spec()
 
         self.folder: Path = source.folder
         self.format: str = self._stored.format
         self.converted: bool = isinstance(self._stored, ConvertedModel)
-        self.quantized: bool = any(slot.projection.bits for slot in spec.slots())
+        self.quantized: bool = any(slot.projection.bits for slot in replace(spec, mtp=None).slots())
         self.context: int = spec.context
+        self.images: ImageSettings | None = spec.vision.images if spec.vision else None
         if quantize and self.quantized:
             raise ModelError(f"{self.folder} is already quantised, and quantize={quantize} is for dense models")
 
@@ -68,7 +73,7 @@ class Model:
         path = self.folder / "generation_config.json"
         generation = Fields.read(path) if path.name in self.companions else Fields({}, path)
         self.generation_defaults: dict[str, Any] = generation.values
-        places = (config, config.object("text_config"), generation)
+        places = (config, *map(config.object, NESTED_CONFIGS), generation)
         ends = [end for place in places for end in place.token_ids("eos_token_id")]
         self.end_token_ids: list[int] = sorted({end for end in ends if 0 <= end < spec.vocabulary})
 
@@ -109,8 +114,8 @@ class Model:
 
 def _overridden(config: Fields, changes: Mapping[str, Any]) -> Fields:
     """A nested text model gets the changes too, or one such as rope_scaling would be ignored."""
-    if "text_config" in config:
-        config = config.overridden({"text_config": {key: changes[key] for key in changes if key != "text_config"}})
+    inner = {key: changes[key] for key in changes if key not in NESTED_CONFIGS}
+    config = config.overridden({key: inner for key in NESTED_CONFIGS if key in config})
     return config.overridden(changes)
 
 
@@ -121,6 +126,11 @@ def open_model(
     revision: str | None = None,
     download_dir: str | os.PathLike[str] | None = None,
     overrides: Mapping[str, Any] | None = None,  # of config.json
+    vision: bool = False,
+    mtp: bool = False,
 ) -> Model:
-    """`model` is a hub id, a Hugging Face folder or a converted folder. `quantize` is one of quantize.MODES."""
-    return Model(find_source(model, revision, download_dir), quantize, overrides or {})
+    """`model` is a hub id, a Hugging Face folder or a converted folder. `quantize` is one of quantize.MODES.
+
+    Its vision tower and its multi-token-prediction head, if it has them, are read only when they are asked for.
+    """
+    return Model(find_source(model, revision, download_dir), quantize, overrides or {}, vision=vision, mtp=mtp)

@@ -5,13 +5,13 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from tqdm import tqdm
 
-from turbo.convert.converted import MANIFEST, WEIGHTS, ConvertedModel
+from turbo.convert.converted import MANIFEST, ConvertedModel, file_of
 from turbo.convert.fields import Fields
 from turbo.convert.storage import SAFETENSORS_DTYPES
 from turbo.convert.tensors import Tensor, Weights
@@ -48,15 +48,21 @@ def write_model(folder: Path, weights: Weights, source_format: str, companions: 
     for name, path in companions.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(read_bytes(path))
-    _write_safetensors(folder / WEIGHTS, weights.tensors)
-    model = ConvertedModel(weights.spec, source_format, [*companions, WEIGHTS])
+    files: dict[str, dict[str, Tensor]] = {}
+    for name, tensor in weights.tensors.items():
+        files.setdefault(file_of(name), {})[name] = tensor
+    with tqdm(desc="Converting", total=needed, unit="B", unit_scale=True, unit_divisor=1024) as bar:
+        for name, tensors in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            _write_safetensors(folder / name, tensors, bar.update)
+    model = ConvertedModel(weights.spec, source_format, [*companions, *files])
     (folder / MANIFEST).write_text(json.dumps(model.manifest(), indent=1) + "\n", encoding="utf-8")
     for name in (*model.files, MANIFEST):
         with (folder / name).open("rb") as file:
             os.fsync(file.fileno())
 
 
-def _write_safetensors(path: Path, tensors: dict[str, Tensor]) -> None:
+def _write_safetensors(path: Path, tensors: dict[str, Tensor], wrote: Callable[[int], object]) -> None:
     """A tensor at a time, which the safetensors package cannot do."""
     codes = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
     offsets, size = {}, 0
@@ -68,12 +74,11 @@ def _write_safetensors(path: Path, tensors: dict[str, Tensor]) -> None:
     }
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
-    bar = tqdm(desc="Converting", total=size, unit="B", unit_scale=True, unit_divisor=1024)
-    with bar, path.open("wb") as file:
+    with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for name, tensor in tensors.items():
             file.seek(8 + len(header) + offsets[name][0])
-            bar.update(file.write(tensor.read().view("uint8").data))
+            wrote(file.write(tensor.read().view("uint8").data))
 
 
 def _check_replaceable(out: Path) -> None:

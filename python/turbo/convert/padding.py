@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from turbo.convert.spec import COLUMN_MULTIPLE, Experts, FeedForward, ModelSpec
+from turbo.convert.projection import whole_columns
+from turbo.convert.spec import Experts, FeedForward, ModelSpec
 from turbo.convert.tensors import Tensor, Weights
 
 
 def padded_spec(spec: ModelSpec) -> ModelSpec:
-    return replace(
-        spec, layers=tuple(replace(layer, feed_forward=_widened(layer.feed_forward)) for layer in spec.layers)
-    )
+    spec = spec.with_layers(lambda layer: replace(layer, feed_forward=_widened(layer.feed_forward)))
+    return replace(spec, vision=spec.vision and replace(spec.vision, width=whole_columns(spec.vision.width)))
 
 
 def padded_weights(weights: Weights) -> Weights:
@@ -27,12 +27,9 @@ def padded_weights(weights: Weights) -> Weights:
 
 
 def _widened(block: FeedForward | Experts) -> FeedForward | Experts:
-    def whole(width: int) -> int:
-        return width + -width % COLUMN_MULTIPLE
-
     if isinstance(block, Experts) and block.shared:
-        block = replace(block, shared=replace(block.shared, width=whole(block.shared.width)))
-    return replace(block, width=whole(block.width))
+        block = replace(block, shared=replace(block.shared, width=whole_columns(block.shared.width)))
+    return replace(block, width=whole_columns(block.width))
 
 
 def _padded(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import partial
 
 from turbo import _core
-from turbo.convert.spec import ModelSpec, Projection, Slot
+from turbo.convert.projection import GROUPS, Projection, Slot
+from turbo.convert.spec import ModelSpec
 from turbo.convert.tensors import Tensor, Weights
 from turbo.convert.workers import Array, Workers
 from turbo.errors import ModelError
@@ -30,10 +31,25 @@ def quantized_weights(weights: Weights, mode: str, workers: Workers) -> Weights:
     spec, tensors = quantized_spec(weights.spec, mode), {}
     for before, slot in zip(weights.spec.slots(), spec.slots(), strict=True):
         if slot.projection != before.projection:
-            matrix = _PendingMatrix(slot, weights.tensors[f"{slot.name}.weight"], workers)
-            for part, (shape, dtype) in slot.parts().items():
-                tensors[f"{slot.name}.{part}"] = Tensor(dtype, shape, partial(matrix.read, part))
+            tensors |= _PendingMatrix(slot, weights.tensors[f"{slot.name}.weight"], workers).tensors()
     return Weights(spec, tensors | {name: tensor for name, tensor in weights.tensors.items() if name not in tensors})
+
+
+def drafting_spec(spec: ModelSpec) -> ModelSpec:
+    """Gives drafts a 4-bit copy of a dense head: reading it is most of their cost, and they may be wrong."""
+    head, group = spec.head or spec.embedding, next((group for group in GROUPS if spec.hidden % group == 0), None)
+    if not spec.mtp or not group or head.bits or head.bias:
+        return spec
+    return replace(spec, mtp=replace(spec.mtp, head=replace(_INT4, group=group)))
+
+
+def drafting_weights(weights: Weights, workers: Workers) -> Weights:
+    spec = drafting_spec(weights.spec)
+    if not spec.mtp or not spec.mtp.head:
+        return weights
+    *_, slot = spec.mtp.slots(spec.hidden, spec.vocabulary)
+    dense = weights.tensors["head.weight" if spec.head else "embedding.weight"]
+    return Weights(spec, weights.tensors | _PendingMatrix(slot, dense, workers).tensors())
 
 
 class _PendingMatrix:
@@ -43,7 +59,13 @@ class _PendingMatrix:
         self._slot, self._dense, self._workers = slot, dense, workers
         self._unread: dict[str, Array] = {}
 
-    def read(self, part: str) -> Array:
+    def tensors(self) -> dict[str, Tensor]:
+        return {
+            f"{self._slot.name}.{part}": Tensor(dtype, shape, partial(self._read, part))
+            for part, (shape, dtype) in self._slot.parts().items()
+        }
+
+    def _read(self, part: str) -> Array:
         if part not in self._unread:
             self._unread = self._quantize()
         return self._unread.pop(part)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from turbo.convert.fields import Fields
-from turbo.convert.spec import GROUPS, Projection, Slot
+from turbo.convert.projection import GROUPS, Projection, Slot
 
 FORMATS = ("hf", "awq", "gptq", "compressed-tensors", "fp8")  # a dense checkpoint's, and each Scheme.method
 
@@ -27,7 +27,7 @@ class Scheme:
     def estimate(self, slot: Slot, *modules: str) -> Projection:
         """How a matrix is likely to be stored, given the names that its module may go by."""
         group = engine_group(self.group or slot.columns, slot.columns)
-        dense = slot.name == "embedding" or slot.stays_dense or (slot.name == "head" and not self.head)
+        dense = slot.name == "embedding" or (slot.name == "head" and not self.head)
         if dense or group is None or any(pattern.search(module) for pattern in self.dense for module in modules):
             return slot.projection
         return replace(slot.projection, bits=self.bits, group=group, zeros=not self.symmetric, fp8=self.fp8)

@@ -1,38 +1,18 @@
 """What a model is, without its weights, and the tensors that go with it. It mirrors models/spec.h."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from turbo import _core
+from turbo.convert.projection import Projection, Slot
 from turbo.convert.rope import Rope
+from turbo.convert.vision import Vision
 
-FLOATS = ("float32", "float16", "bfloat16")
-GROUPS = (128, 64, 32)
-COLUMN_MULTIPLE = 8  # of every matrix, and of a head
 LARGEST_HEAD = 256
 LARGEST_DELTA_NET_HEAD = 128
 TAPS = 4  # of DeltaNet's convolution
 MOST_EXPERTS = 1024
-
-
-@dataclass(frozen=True)
-class Projection:
-    """How a matrix is stored: dense, or in groups along a row, as (integer - zero) * scale or FP8 * scale."""
-
-    dtype: str  # of dense weights, or of the scales
-    bits: int = 0  # 0 for dense
-    group: int = 0
-    zeros: bool = False
-    bias: bool = False
-    column_order: str = ""  # the tensor that says which input each stored column takes
-    fp8: bool = False  # each byte is an e4m3 number
-
-    def core_format(self) -> "_core.MatrixFormat":
-        return _core.MatrixFormat(self.dtype, self.bits, self.group, self.zeros, self.fp8)
-
-    def to_core(self) -> "_core.ProjectionSpec":
-        return _core.ProjectionSpec(self.core_format(), self.bias, self.column_order)
 
 
 @dataclass(frozen=True)
@@ -50,7 +30,7 @@ class Attention:
     o: Projection
     gate: Projection | None = None  # whose sigmoid multiplies the input of `o`
 
-    def slots(self, name: str, hidden: int) -> Iterator["Slot"]:
+    def slots(self, name: str, hidden: int) -> Iterator[Slot]:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         yield Slot(f"{name}.q", queries, hidden, self.q, name)
         yield Slot(f"{name}.k", keys, hidden, self.k, name)
@@ -59,8 +39,8 @@ class Attention:
             yield Slot(f"{name}.gate", queries, hidden, self.gate, name)
         yield Slot(f"{name}.o", hidden, queries, self.o, f"{name}.o")
 
-    def norms(self) -> dict[str, int]:
-        return {"q_norm": self.head_dim, "k_norm": self.head_dim} if self.qk_norm else {}
+    def tables(self) -> dict[str, tuple[int, ...]]:
+        return {"q_norm": (self.head_dim,), "k_norm": (self.head_dim,)} if self.qk_norm else {}
 
     def with_projections(self, name: str, by_slot: Mapping[str, Projection]) -> "Attention":
         q, k, v, o = (by_slot[f"{name}.{part}"] for part in "qkvo")
@@ -104,7 +84,7 @@ class DeltaNet:
     def channels(self) -> int:
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
-    def slots(self, name: str, hidden: int) -> Iterator["Slot"]:
+    def slots(self, name: str, hidden: int) -> Iterator[Slot]:
         keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
         yield Slot(f"{name}.q", keys, hidden, self.q, name)
         yield Slot(f"{name}.k", keys, hidden, self.k, name)
@@ -114,11 +94,9 @@ class DeltaNet:
         yield Slot(f"{name}.decay", self.value_heads, hidden, self.decay, name, stays_dense=True)
         yield Slot(f"{name}.o", hidden, values, self.o, f"{name}.o")
 
-    def norms(self) -> dict[str, int]:
-        return {"norm": self.value_dim}
-
     def tables(self) -> dict[str, tuple[int, ...]]:
-        return {"convolution": (TAPS, self.channels), "log_rate": (self.value_heads,), "step_bias": (self.value_heads,)}
+        heads = (self.value_heads,)
+        return {"norm": (self.value_dim,), "convolution": (TAPS, self.channels), "log_rate": heads, "step_bias": heads}
 
     def with_projections(self, name: str, by_slot: Mapping[str, Projection]) -> "DeltaNet":
         matrices = (by_slot[f"{name}.{part}"] for part in self.MATRICES)
@@ -141,7 +119,7 @@ class FeedForward:
     up: Projection
     down: Projection
 
-    def slots(self, name: str, hidden: int) -> Iterator["Slot"]:
+    def slots(self, name: str, hidden: int) -> Iterator[Slot]:
         yield Slot(f"{name}.gate", self.width, hidden, self.gate, name)
         yield Slot(f"{name}.up", self.width, hidden, self.up, name)
         yield Slot(f"{name}.down", hidden, self.width, self.down, f"{name}.down")
@@ -169,7 +147,7 @@ class Experts:
     shared: FeedForward | None  # an expert that every token takes
     shared_gate: Projection  # whose sigmoid weighs that one
 
-    def slots(self, name: str, hidden: int) -> Iterator["Slot"]:
+    def slots(self, name: str, hidden: int) -> Iterator[Slot]:
         yield Slot(f"{name}.router", self.count, hidden, self.router, name, stays_dense=True)
         if self.shared:
             yield Slot(f"{name}.shared_gate", 1, hidden, self.shared_gate, name, stays_dense=True)
@@ -210,27 +188,49 @@ class Layer:
     mixer: Attention | DeltaNet
     feed_forward: FeedForward | Experts
 
+    def slots(self, name: str, hidden: int) -> Iterator[Slot]:
+        yield from self.mixer.slots(f"{name}.{self.mixer.NAME}", hidden)
+        yield from self.feed_forward.slots(f"{name}.feed_forward", hidden)
+
+    def tables(self, name: str, hidden: int) -> Iterator[tuple[str, tuple[int, ...]]]:
+        yield f"{name}.mixer_norm.weight", (hidden,)
+        yield from ((f"{name}.{self.mixer.NAME}.{part}.weight", shape) for part, shape in self.mixer.tables().items())
+        yield f"{name}.feed_forward_norm.weight", (hidden,)
+
+    def with_projections(self, name: str, by_slot: Mapping[str, Projection]) -> "Layer":
+        mixer = self.mixer.with_projections(f"{name}.{self.mixer.NAME}", by_slot)
+        return Layer(mixer, self.feed_forward.with_projections(f"{name}.feed_forward", by_slot))
+
+    def to_core(self) -> "_core.LayerSpec":
+        return _core.LayerSpec(self.mixer.to_core(), self.feed_forward.to_core())
+
 
 @dataclass(frozen=True)
-class Slot:
-    """A matrix's place in a model."""
+class Mtp:
+    """A multi-token-prediction head: one more layer, which guesses the token after the next."""
 
-    name: str
-    rows: int
-    columns: int
-    projection: Projection
-    input: str  # equal for matrices that multiply the same activations
-    stays_dense: bool = False  # when turbo quantises the model: it is small, and sensitive to rounding
-    expert: int | None = None  # which of a layer's experts it belongs to
+    NORMS: ClassVar[tuple[str, ...]] = ("mtp.embedding_norm", "mtp.hidden_norm", "mtp.norm")
 
-    def parts(self) -> dict[str, tuple[tuple[int, int], str]]:
-        """The shape and type of each tensor that holds the matrix, without its bias."""
-        stored = self.projection
-        if not stored.bits:
-            return {"weight": ((self.rows, self.columns), stored.dtype)}
-        groups = (self.rows, self.columns // stored.group)
-        parts = {"weight": ((self.rows, self.columns * stored.bits // 8), "uint8"), "scales": (groups, stored.dtype)}
-        return parts | ({"zeros": (groups, "uint8")} if stored.zeros else {})
+    input: Projection  # of the next token's embedding, beside the decoder's output
+    layer: Layer
+    head: Projection | None = None  # a coarser copy of the model's own, which is quicker to read
+
+    def slots(self, hidden: int, vocabulary: int) -> Iterator[Slot]:
+        yield Slot("mtp.input", hidden, 2 * hidden, self.input, "mtp.input", stays_dense=True)
+        yield from self.layer.slots("mtp.layer", hidden)
+        if self.head:
+            yield Slot("mtp.head", vocabulary, hidden, self.head, "mtp.head")
+
+    def tables(self, hidden: int) -> Iterator[tuple[str, tuple[int, ...]]]:
+        yield from ((f"{name}.weight", (hidden,)) for name in self.NORMS)
+        yield from self.layer.tables("mtp.layer", hidden)
+
+    def with_projections(self, by_slot: Mapping[str, Projection]) -> "Mtp":
+        return Mtp(by_slot["mtp.input"], self.layer.with_projections("mtp.layer", by_slot), by_slot.get("mtp.head"))
+
+    def to_core(self) -> "_core.MtpSpec":
+        head = self.head.to_core() if self.head else None
+        return _core.MtpSpec(input=self.input.to_core(), layer=self.layer.to_core(), head=head)
 
 
 @dataclass(frozen=True)
@@ -243,40 +243,52 @@ class ModelSpec:
     embedding: Projection
     head: Projection | None  # None if it is the embedding
     layers: tuple[Layer, ...]
+    vision: Vision | None = None
+    mtp: Mtp | None = None
 
     def slots(self) -> Iterator[Slot]:
         hidden = self.hidden
         yield Slot("embedding", self.vocabulary, hidden, self.embedding, "embedding")
         for index, layer in enumerate(self.layers):
-            yield from layer.mixer.slots(f"layers.{index}.{layer.mixer.NAME}", hidden)
-            yield from layer.feed_forward.slots(f"layers.{index}.feed_forward", hidden)
+            yield from layer.slots(f"layers.{index}", hidden)
         if self.head is not None:
             yield Slot("head", self.vocabulary, hidden, self.head, "head")
-
-    def norms(self) -> Iterator[tuple[str, int]]:
-        """The name and size of each norm."""
-        for index, layer in enumerate(self.layers):
-            yield f"layers.{index}.mixer_norm", self.hidden
-            for part, size in layer.mixer.norms().items():
-                yield f"layers.{index}.{layer.mixer.NAME}.{part}", size
-            yield f"layers.{index}.feed_forward_norm", self.hidden
-        yield "norm", self.hidden
+        if self.vision:
+            yield from self.vision.slots(hidden)
+        if self.mtp:
+            yield from self.mtp.slots(hidden, self.vocabulary)
 
     def tables(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        """The name and shape of each weight that is not a matrix, the norms included."""
-        yield from ((name, (size,)) for name, size in self.norms())
+        """The name and shape of each tensor that is not part of a matrix."""
         for index, layer in enumerate(self.layers):
-            if isinstance(layer.mixer, DeltaNet):
-                yield from ((f"layers.{index}.delta_net.{part}", shape) for part, shape in layer.mixer.tables().items())
+            yield from layer.tables(f"layers.{index}", self.hidden)
+        yield "norm.weight", (self.hidden,)
+        if self.vision:
+            yield from self.vision.tables()
+        if self.mtp:
+            yield from self.mtp.tables(self.hidden)
+
+    def norms(self) -> Iterator[tuple[str, int]]:
+        """The name and size of each RMS norm of the decoder and of the head that drafts."""
+        for name, shape in replace(self, vision=None).tables():
+            if name.endswith("norm.weight"):
+                yield name.removesuffix(".weight"), shape[0]
+
+    def with_layers(self, change: Callable[[Layer], Layer]) -> "ModelSpec":
+        """Changes every layer, the one that drafts included."""
+        mtp = self.mtp and replace(self.mtp, layer=change(self.mtp.layer))
+        return replace(self, layers=tuple(map(change, self.layers)), mtp=mtp)
 
     def with_projections(self, by_slot: Mapping[str, Projection]) -> "ModelSpec":
         """The same model, stored in another way. It is tied if there is no "head"."""
-        layers = []
-        for index, layer in enumerate(self.layers):
-            mixer = layer.mixer.with_projections(f"layers.{index}.{layer.mixer.NAME}", by_slot)
-            feed_forward = layer.feed_forward.with_projections(f"layers.{index}.feed_forward", by_slot)
-            layers.append(Layer(mixer, feed_forward))
-        return replace(self, embedding=by_slot["embedding"], head=by_slot.get("head"), layers=tuple(layers))
+        return replace(
+            self,
+            embedding=by_slot["embedding"],
+            head=by_slot.get("head"),
+            layers=tuple(layer.with_projections(f"layers.{index}", by_slot) for index, layer in enumerate(self.layers)),
+            vision=self.vision and self.vision.with_projections(by_slot),
+            mtp=self.mtp and self.mtp.with_projections(by_slot),
+        )
 
     def to_core(self, token_limit: int, session_len: int | None) -> "_core.ModelSpec":
         """`token_limit` is the tokenizer's size, and `session_len` the user's setting."""
@@ -294,5 +306,8 @@ class ModelSpec:
             embedding=self.embedding.core_format(),
             tied=self.head is None,
             head=(self.head or self.embedding).to_core(),
-            layers=[_core.LayerSpec(layer.mixer.to_core(), layer.feed_forward.to_core()) for layer in self.layers],
+            layers=[layer.to_core() for layer in self.layers],
+            vision=self.vision.to_core() if self.vision else None,
+            rope_sections=self.vision.rope_sections if self.vision else (0, 0),
+            mtp=self.mtp.to_core() if self.mtp else None,
         )

@@ -19,7 +19,7 @@ import numpy as np
 
 from turbo import _core
 from turbo.convert.fields import Fields
-from turbo.convert.spec import FLOATS
+from turbo.convert.projection import FLOATS
 from turbo.convert.tensors import Checkpoint, Tensor
 from turbo.convert.workers import Array, Workers
 from turbo.errors import ModelError

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from turbo.convert.spec import ModelSpec, Projection
+from turbo.convert.projection import Projection
+from turbo.convert.spec import ModelSpec
 from turbo.convert.workers import Array
 from turbo.errors import ModelError
 
@@ -68,22 +69,25 @@ class Weights:
 
 
 class Checkpoint:
-    """The tensors of a folder, under their stored names. It remembers which have been asked for."""
+    """The tensors of a folder, or of a part of its model. It remembers which have been asked for."""
 
-    def __init__(self, folder: Path, tensors: dict[str, Tensor], prefix: str = "model.") -> None:
+    def __init__(self, folder: Path, tensors: dict[str, Tensor], nesting: tuple[str, str] = ("", "")) -> None:
         self.folder = folder
-        self._prefix = prefix  # what the files have in place of "model."
+        self._nesting = nesting  # how a name that is asked for begins, and what the files have in its place
         self._tensors = tensors
         self._used: set[str] = set()
 
+    def __bool__(self) -> bool:
+        return bool(self._tensors)
+
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+        return self._stored(name) in self._tensors
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in self._tensors:
+        if name not in self:
             raise self.error(name, "this tensor is missing")
-        self._used.add(name)
-        return self._tensors[name]
+        self._used.add(self._stored(name))
+        return self._tensors[self._stored(name)]
 
     def expect(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str]) -> Tensor:
         tensor = self[name]
@@ -103,18 +107,39 @@ class Checkpoint:
 
         return self[name].then(check, self[name].shape, "uint8")
 
-    def text_model(self, prefix: str, left_out: tuple[str, ...]) -> "Checkpoint":
-        """Without the names that begin as `left_out`, and with "model." in place of `prefix`."""
-        kept = {name: tensor for name, tensor in self._tensors.items() if not name.startswith(left_out)}
-        if not all(name.startswith(prefix) for name in kept if name.startswith("model.")):
-            return Checkpoint(self.folder, kept)
-        return Checkpoint(self.folder, {renamed(name, prefix, "model."): kept[name] for name in kept}, prefix)
+    def nested(self, plain: str, stored: str) -> "Checkpoint":
+        """Looks for the names that begin as `plain` under `stored`, if the files have any there."""
+        found = any(name.startswith(stored) for name in self._tensors)
+        return Checkpoint(self.folder, self._tensors, (plain, stored)) if found else self
 
-    def unused(self) -> list[str]:
-        return sorted(self._tensors.keys() - self._used)
+    def without(self, modules: tuple[str, ...]) -> "Checkpoint":
+        prefixes = tuple(map(self._stored, modules))
+        kept = {name: tensor for name, tensor in self._tensors.items() if not name.startswith(prefixes)}
+        return Checkpoint(self.folder, kept, self._nesting)
+
+    def split(self, modules: tuple[str, ...], roots: tuple[str, ...]) -> tuple["Checkpoint", "Checkpoint"]:
+        """The tensors of `modules`, under the first of `roots` that has any, and those that are under none."""
+        part = Checkpoint(self.folder, {})
+        for root in roots:
+            prefixes = tuple(root + module for module in modules)
+            own = {name: tensor for name, tensor in self._tensors.items() if name.startswith(prefixes)}
+            part = part or Checkpoint(self.folder, own, ("", root))
+        return part, self.without(tuple(root + module for root in roots for module in modules))
+
+    def refuse_unused(self, description: str, needless: tuple[str, ...] = ()) -> None:
+        """Raises for a tensor that has not been asked for, unless its name ends as one of `needless`."""
+        if unused := sorted(name for name in self._tensors.keys() - self._used if not name.endswith(needless)):
+            others = f", nor for {len(unused) - 1} more" if len(unused) > 1 else ""
+            raise self._error(unused[0], f"the model in {description} has no place for this tensor{others}")
 
     def error(self, name: str, problem: str) -> ModelError:
-        return ModelError(f"{renamed(name, 'model.', self._prefix)}: {problem} (in {self.folder})")
+        return self._error(self._stored(name), problem)
+
+    def _error(self, stored_name: str, problem: str) -> ModelError:
+        return ModelError(f"{stored_name}: {problem} (in {self.folder})")
+
+    def _stored(self, name: str) -> str:
+        return renamed(name, *self._nesting)
 
 
 def renamed(name: str, old_prefix: str, new_prefix: str) -> str:

@@ -29,6 +29,7 @@ class Tokenizer:
         self._vocabulary = open_vocabulary(folder, self.settings)
         self.token_limit = self._vocabulary.limit
         self.adds_space = self._vocabulary.adds_space
+        self.find: Callable[[str], int | None] = self._vocabulary.find  # a token's id, by its text in the vocabulary
         self.spell: Callable[[int], bytes] = functools.cache(functools.partial(_spell, self._vocabulary))
 
         # "eos_token": "</s>" and the like.

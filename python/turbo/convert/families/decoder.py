@@ -1,20 +1,14 @@
 """What the families share: a Llama-like decoder, and the names that transformers gives its parts."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from turbo.convert.fields import Fields
+from turbo.convert.projection import COLUMN_MULTIPLE, FLOATS, Projection
 from turbo.convert.rope import read_rope
-from turbo.convert.spec import (
-    COLUMN_MULTIPLE,
-    FLOATS,
-    LARGEST_HEAD,
-    Attention,
-    FeedForward,
-    Layer,
-    ModelSpec,
-    Projection,
-)
+from turbo.convert.spec import LARGEST_HEAD, Attention, FeedForward, Layer, ModelSpec
+from turbo.convert.vision import Vision
 from turbo.convert.workers import Array
 
 _MOST_LAYERS = 4096
@@ -39,22 +33,70 @@ class Origin:
     # Of what is not a matrix: its name in the module, and how its float32 values become the engine's, if they differ.
     parameter: str = "weight"
     stored_shape: tuple[int, ...] | None = None
-    convert: Callable[[Array], Array] | None = None
+    convert: Callable[..., Array] | None = None
+    other: tuple[str, tuple[int, ...]] | None = None  # the name and shape of a second tensor for `convert`
     # If the checkpoint has this tensor, the matrix is its rows from `stack_row` on, and there is no such module.
     stack: Stack | None = None
     stack_row: int = 0
+
+
+class Place(NamedTuple):
+    """Where a checkpoint keeps a part that is not the text model: in these modules, under any one of these roots."""
+
+    modules: tuple[str, ...] = ()
+    roots: tuple[str, ...] = ("",)
+
+
+_NOWHERE = Place()
+
+
+class Tower(NamedTuple):
+    spec: Vision  # as if it were dense
+    origins: dict[str, Origin]
+    unused_layers: tuple[str, ...] = ()  # stored, but past the one whose output is taken
+
+
+DescribeTower = Callable[[Fields, Fields, ModelSpec], Tower]  # from config.json, the image processor's, and the decoder
 
 
 @dataclass(frozen=True)
 class Family:
     architecture: str
     model_type: str
-    describe: Callable[[Fields], ModelSpec]  # as if it were dense
-    origins: Callable[[ModelSpec], dict[str, Origin]]  # by the engine's names
+    describe: Callable[[Fields], ModelSpec]  # as if it were dense, and without a tower
+    origins: Callable[[ModelSpec], dict[str, Origin]]  # by the engine's names, less a final ".weight"
     # Of a family whose checkpoints hold more than a text model:
     text_only: tuple[str, str] | None = None  # the architecture and model type of that one alone
-    nested_prefix: str = "model."  # what may stand for "model." in its tensors' names
-    left_out: tuple[str, ...] = ()  # how the names of the other tensors begin
+    nesting: tuple[str, str] = ("", "")  # how its origins begin, and what its tensors' names may have instead
+    tower: DescribeTower | None = None
+    tower_place: Place = _NOWHERE
+    mtp_place: Place = _NOWHERE
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """A vision tower beside a decoder of any family. The fields are as a Family's."""
+
+    architecture: str
+    model_type: str
+    decoder_config: Callable[[Fields], Fields]
+    nesting: tuple[str, str]
+    tower: DescribeTower
+    tower_place: Place
+    text_only = None
+
+    def around(self, decoder: Family) -> Family:
+        def describe(config: Fields) -> ModelSpec:
+            return decoder.describe(inherit(self.decoder_config(config), config))
+
+        return replace(decoder, describe=describe, nesting=self.nesting, tower=self.tower, tower_place=self.tower_place)
+
+
+def inherit(text: Fields, config: Fields) -> Fields:
+    """A nested text model's fields, with those that only the whole model's may give."""
+    outer = {key: config.values[key] for key in ("dtype", "torch_dtype") if key in config and key not in text}
+    tied = config.flag("tie_word_embeddings", False) or text.flag("tie_word_embeddings", False)
+    return text.overridden(outer | {"tie_word_embeddings": tied})
 
 
 def describe_decoder(
@@ -141,9 +183,15 @@ _LAYER_MODULES = {
 }
 
 
+def stored_layers(spec: ModelSpec) -> Iterator[tuple[str, str, Layer]]:
+    """Each layer, after its name in the engine and its module in transformers."""
+    yield from ((f"layers.{index}", f"model.layers.{index}", layer) for index, layer in enumerate(spec.layers))
+    if spec.mtp:
+        yield "mtp.layer", "mtp.layers.0", spec.mtp.layer
+
+
 def decoder_origins(spec: ModelSpec) -> dict[str, Origin]:
     origins = {"embedding": Origin("model.embed_tokens"), "norm": Origin("model.norm"), "head": Origin("lm_head")}
-    for index in range(len(spec.layers)):
-        for name, module in _LAYER_MODULES.items():
-            origins[f"layers.{index}.{name}"] = Origin(f"model.layers.{index}.{module}")
+    for name, module, _ in stored_layers(spec):
+        origins |= {f"{name}.{part}": Origin(f"{module}.{stored}") for part, stored in _LAYER_MODULES.items()}
     return origins

@@ -1,24 +1,37 @@
-"""The text model of Qwen3.5 and 3.6: layers of Gated DeltaNet, with gated attention in every few."""
+"""Qwen3.5 and 3.6: layers of Gated DeltaNet, with gated attention in every few, and one more that drafts."""
 
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from turbo.convert.families.decoder import Family, Origin, decoder_origins, describe_decoder, read_layer_types
+from turbo.convert.families import qwen_tower
+from turbo.convert.families.decoder import (
+    Family,
+    Origin,
+    Place,
+    decoder_origins,
+    describe_decoder,
+    inherit,
+    read_layer_types,
+    stored_layers,
+)
 from turbo.convert.fields import Fields
-from turbo.convert.spec import COLUMN_MULTIPLE, LARGEST_DELTA_NET_HEAD, TAPS, Attention, DeltaNet, ModelSpec, Projection
+from turbo.convert.projection import COLUMN_MULTIPLE, Projection
+from turbo.convert.spec import LARGEST_DELTA_NET_HEAD, TAPS, Attention, DeltaNet, ModelSpec, Mtp
 from turbo.convert.workers import Array
+
+_MTP_MODULES = {
+    "mtp.input": "mtp.fc",
+    "mtp.embedding_norm": "mtp.pre_fc_norm_embedding",
+    "mtp.hidden_norm": "mtp.pre_fc_norm_hidden",
+    "mtp.norm": "mtp.norm",
+}
 
 
 def text_config(config: Fields) -> Fields:
     """The text model's fields, whether or not they are nested beside a vision model's."""
-    if "text_config" not in config:
-        return config
-    text = config.object("text_config")
-    outer = {key: config.values[key] for key in ("dtype", "torch_dtype") if key in config and key not in text}
-    tied = config.flag("tie_word_embeddings", False) or text.flag("tie_word_embeddings", False)
-    return text.overridden(outer | {"tie_word_embeddings": tied})
+    return inherit(config.object("text_config"), config) if "text_config" in config else config
 
 
 def describe_hybrid(text: Fields) -> ModelSpec:
@@ -41,19 +54,21 @@ def describe_hybrid(text: Fields) -> ModelSpec:
     kinds = read_layer_types(text, mixers.keys()) or _regular_layer_types(text, len(spec.layers))
     if "full_attention" not in kinds:
         raise text.error("layer_types", "has no full_attention layer, which is not supported")
-    layers = (replace(layer, mixer=mixers[kind]) for layer, kind in zip(spec.layers, kinds, strict=True))
-    return replace(spec, layers=tuple(layers))
+    layers = tuple(replace(layer, mixer=mixers[kind]) for layer, kind in zip(spec.layers, kinds, strict=True))
+    drafts = text.integer("mtp_num_hidden_layers", 0, least=0) > 0
+    mtp = Mtp(spec.embedding, layers[kinds.index("full_attention")]) if drafts else None
+    return replace(spec, layers=layers, mtp=mtp)
 
 
 def hybrid_origins(spec: ModelSpec) -> dict[str, Origin]:
-    origins = decoder_origins(spec)
+    origins = decoder_origins(spec) | {name: Origin(module) for name, module in _MTP_MODULES.items()}
     for name, _ in spec.norms():
         if name in origins:  # all but DeltaNet's own
             origins[name] = replace(origins[name], convert=_plus_one)
-    for index, layer in enumerate(spec.layers):
-        mixer, module = layer.mixer, f"model.layers.{index}"
+    for name, module, layer in stored_layers(spec):
+        mixer = layer.mixer
         own = _attention_origins(mixer, module) if isinstance(mixer, Attention) else _delta_net_origins(mixer, module)
-        origins |= {f"layers.{index}.{mixer.NAME}.{part}": origin for part, origin in own.items()}
+        origins |= {f"{name}.{mixer.NAME}.{part}": origin for part, origin in own.items()}
     return origins
 
 
@@ -116,7 +131,8 @@ QWEN3_5 = Family(
     lambda config: describe_hybrid(text_config(config)),
     hybrid_origins,
     text_only=("Qwen3_5ForCausalLM", "qwen3_5_text"),
-    nested_prefix="model.language_model.",
-    # transformers 5.5 saved the vision tower inside the language model.
-    left_out=("model.visual.", "visual.", "model.language_model.visual.", "mtp.", "model.mtp."),
+    nesting=("model.", "model.language_model."),
+    tower=qwen_tower.describe_tower,
+    tower_place=qwen_tower.PLACE,
+    mtp_place=Place(("mtp.",), roots=("", "model.")),
 )

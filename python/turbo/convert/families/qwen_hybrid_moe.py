@@ -1,4 +1,4 @@
-"""The text model of Qwen3.5-MoE: Qwen3.5's mixers, and in every layer experts beside a shared one."""
+"""Qwen3.5-MoE: Qwen3.5's mixers, and in every layer experts beside a shared one."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ def _describe(config: Fields) -> ModelSpec:
     shared = spec.layers[0].feed_forward
     assert isinstance(shared, FeedForward)
     experts = describe_experts(text, spec.embedding, normalize=True, shared=shared)
-    return replace(spec, layers=tuple(replace(layer, feed_forward=experts) for layer in spec.layers))
+    return spec.with_layers(lambda layer: replace(layer, feed_forward=experts))
 
 
 QWEN3_5_MOE = replace(

@@ -2,9 +2,18 @@
 
 from dataclasses import replace
 
-from turbo.convert.families.decoder import Family, Origin, Stack, decoder_origins, describe_decoder, read_window
+from turbo.convert.families.decoder import (
+    Family,
+    Origin,
+    Stack,
+    decoder_origins,
+    describe_decoder,
+    read_window,
+    stored_layers,
+)
 from turbo.convert.fields import Fields
-from turbo.convert.spec import MOST_EXPERTS, Experts, FeedForward, ModelSpec, Projection
+from turbo.convert.projection import Projection
+from turbo.convert.spec import MOST_EXPERTS, Experts, FeedForward, ModelSpec
 
 
 def describe_experts(config: Fields, stored: Projection, normalize: bool, shared: FeedForward | None) -> Experts:
@@ -24,8 +33,8 @@ def describe_experts(config: Fields, stored: Projection, normalize: bool, shared
 
 def expert_origins(spec: ModelSpec) -> dict[str, Origin]:
     origins = {}
-    for index, layer in enumerate(spec.layers):
-        experts, name, module = layer.feed_forward, f"layers.{index}.feed_forward", f"model.layers.{index}.mlp"
+    for layer_name, layer_module, layer in stored_layers(spec):
+        experts, name, module = layer.feed_forward, f"{layer_name}.feed_forward", f"{layer_module}.mlp"
         if not isinstance(experts, Experts):
             continue
         origins[f"{name}.router"] = Origin(f"{module}.gate")
