@@ -38,12 +38,48 @@ _QWEN3_6_27B = {
         "num_attention_heads": 24,
         "num_key_value_heads": 4,
         "linear_num_value_heads": 48,
+        "mtp_num_hidden_layers": 1,
     },
+    "vision_config": {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "patch_size": 16},
 }
 _DENSE_IN_27B = ["visual", "linear_attn.in_proj_b", "linear_attn.in_proj_a", "model.layers.0.", "mtp"]
 _DENSE_IN_27B += ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]
 
+_INTERNVL2_8B = {
+    "architectures": ["InternVLChatModel"],
+    "model_type": "internvl_chat",
+    "dynamic_image_size": True,
+    "max_dynamic_patch": 12,
+    "use_thumbnail": True,
+    "ps_version": "v2",
+    "llm_config": {
+        "model_type": "internlm2",
+        "torch_dtype": "bfloat16",
+        "bias": False,
+        "vocab_size": 92553,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 32768,
+        "rope_scaling": {"type": "dynamic", "factor": 2.0},
+        "rope_theta": 1e6,
+    },
+    "vision_config": {
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 16,
+        "image_size": 448,
+        "norm_type": "layer_norm",
+        "qk_normalization": False,
+        "qkv_bias": True,
+    },
+}
+
 CONFIGS = {
+    "InternVL2-8B": _INTERNVL2_8B,
     "Qwen3-30B-A3B": _QWEN3
     | {
         "architectures": ["Qwen3MoeForCausalLM"],
