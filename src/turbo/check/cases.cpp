@@ -59,6 +59,7 @@ Case case_of(const ExpertsCase& spec) { return make_case<ExpertsCheck>("MixExper
 Case case_of(const ScaleCase& spec) { return make_case<ScaleCheck>("Scale", spec); }
 Case case_of(const AttentionCase& spec) { return make_case<AttentionCheck>("RopeAndCache, Attention", spec); }
 Case case_of(const DeltaNetCase& spec) { return make_case<DeltaNetCheck>("DeltaNet", spec); }
+Case case_of(const AcceptCase& spec) { return make_case<AcceptCheck>("Accept", spec); }
 Case case_of(const SampleCase& spec) { return make_case<SampleCheck>("Sample", spec); }
 
 std::vector<Case> all_cases(BackendKind kind) {
@@ -77,6 +78,7 @@ std::vector<Case> all_cases(BackendKind kind) {
   add(scale_cases());
   add(attention_cases());
   add(delta_net_cases());
+  add(accept_cases());
   add(sample_cases());
   if (kind == BackendKind::cuda) {
     cases.push_back({"Graphs", "decode_steps", [] { return Comparison{replay_limits(), compare_replay}; }});

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "turbo/check/accept.h"
 #include "turbo/check/attention.h"
 #include "turbo/check/copy.h"
 #include "turbo/check/delta_net.h"
@@ -47,6 +48,7 @@ Case case_of(const ExpertsCase& spec);
 Case case_of(const ScaleCase& spec);
 Case case_of(const AttentionCase& spec);
 Case case_of(const DeltaNetCase& spec);
+Case case_of(const AcceptCase& spec);
 Case case_of(const SampleCase& spec);
 
 // The whole op suite. An op comes after those that its cases rely on, so the first to fail is the one at fault.

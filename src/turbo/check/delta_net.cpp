@@ -38,6 +38,8 @@ std::vector<DeltaNetCase> delta_net_cases() {
       {"rates_beyond_fp16", {1, 2, 128, 32}, {{70}, {1}}, 37, 1, 14},
       {"mixed_decays", {1, 3, 128, 32}, {{130}, {1}}, 37, 1, 1},
       {"one_token_repeated", kOneHead, {{150}, {1}}, 37, 1, -6, true},
+      {"drafts", {2, 6, 128, 128, 3}, {{1, 1, 1}, {4, kPadding, 2}, {4, 1, 4}, {1, 3, 4}, {4, 0, 1}, {1, 1, 1}}, 37, 1, -3, false, {3, 0, 2, 1}},
+      {"most_drafts", {1, 2, 24, 40, kMaxDrafts}, {{70}, {8}, {8}, {5}, {1}, {8}, {2}}, 1, 1, -3, false, {7, 3, 0, 6, 1}},
   };
 }
 
@@ -52,30 +54,36 @@ DeltaNetCheck::DeltaNetCheck(const DeltaNetCase& spec)
   step_biases_ = random.values(shape.value_heads);
   for (int i = 0; i < shape.value_dim; ++i) norm_.push_back(random.between(0.5f, 1.5f));
 
-  std::vector<int> lengths(spec.steps.front().size());
-  blocks_ = random.permutation(lengths.size() * state_blocks_ + kSpareBlocks);
-  for (const std::vector<int>& counts : spec.steps) add_step(counts, lengths);
+  std::vector<SlotState> slots(spec.steps.front().size());
+  blocks_ = random.permutation(slots.size() * state_blocks_ + kSpareBlocks);
+  for (const std::vector<int>& counts : spec.steps) add_step(counts, slots);
   expected_ = compute(*open_reference(limits()));
   magnifications_ = magnifications();
 }
 
-void DeltaNetCheck::add_step(const std::vector<int>& counts, std::vector<int>& lengths) {
+void DeltaNetCheck::add_step(const std::vector<int>& counts, std::vector<SlotState>& slots) {
+  const int longest = *std::max_element(counts.begin(), counts.end());
+  const bool drafting = longest > 1 && longest <= 1 + spec_.shape.drafts;
+  const int right = drafting ? spec_.right.at(drafting_steps_++) : 0;
   Step& step = steps_.emplace_back();
   step.first_token = inputs_.size() / spec_.shape.input_width();
   for (int32_t sequence = 0; sequence < static_cast<int32_t>(counts.size()); ++sequence) {
     if (counts[sequence] == 0) continue;
     const bool padding = counts[sequence] == kPadding;
-    const int32_t tokens = padding ? 1 : counts[sequence], start = padding ? 0 : lengths[sequence];
-    step.sequences.push_back({padding ? kPadding : sequence, step.tokens, tokens, start, 0});
+    SlotState& slot = slots[sequence];
+    const int32_t tokens = padding ? 1 : counts[sequence], start = padding ? 0 : slot.length;
+    const int32_t drafts = drafting ? tokens - 1 : 0, accepted = std::min(drafts, right);
+    const int32_t end = start + tokens - drafts + accepted;
+    step.sequences.push_back({padding ? kPadding : sequence, step.tokens, tokens, start, 0, drafts, slot.accepted});
     step.tokens += tokens;
     for (int block = 0; block < state_blocks_; ++block) {
       step.states.push_back(padding ? blocks_.back() : blocks_[sequence * state_blocks_ + block]);
     }
     for (int position = start; position < start + tokens; ++position) {
-      const std::vector<float> input = input_of(sequence, spec_.repeated ? 0 : position);
+      const std::vector<float> input = input_of(sequence, spec_.repeated ? 0 : position < end ? position : -position);
       inputs_.insert(inputs_.end(), input.begin(), input.end());
     }
-    if (!padding) lengths[sequence] += tokens;
+    if (!padding) slot = {end, 0, accepted};
   }
 }
 
@@ -168,7 +176,7 @@ double DeltaNetCheck::run(Backend& backend) const {
   // The relative error of a read-out. In fp32, the roundings of a sum over the keys, of a token's few dozen other
   // operations, and of the state at each token add up in quadrature. The chunked form rounds eight operands to fp16.
   const int64_t tokens = inputs_.size() / shape.input_width();
-  const auto prefills = [](const auto& counts) { return *std::max_element(counts.begin(), counts.end()) > 1; };
+  const auto prefills = [&](const auto& counts) { return *std::max_element(counts.begin(), counts.end()) > 1 + shape.drafts; };
   const bool chunked = act == DType::f16 && std::any_of(spec_.steps.begin(), spec_.steps.end(), prefills);
   const double deviation =
       chunked ? kUnitF16 * std::sqrt(8 / 3.0) : kUnitF32 * std::sqrt(shape.key_dim + 64.0 + tokens);

@@ -72,7 +72,7 @@ void add_mask(Draw& draw, int token_limit, Random& random) {
 
 Draw random_draw(const SampleCase& spec, int index, Random& random) {
   const auto varies = [&](Focus focus) {
-    return spec.focus == focus || (spec.focus == Focus::everything && random.below(2) == 0);
+    return spec.focus == focus || (spec.focus >= Focus::everything && random.below(2) == 0);
   };
   Draw draw{random_logits(spec.vocabulary, index, random)};
   SampleRow& row = draw.row;
@@ -88,6 +88,11 @@ Draw random_draw(const SampleCase& spec, int index, Random& random) {
   if (varies(Focus::biases)) add_biases(draw, random);
   if (varies(Focus::masks) && index % 5 != 1) add_mask(draw, spec.token_limit, random);
   if (varies(Focus::logprobs)) row.logprobs = pick(random, {1, 5, 20, 257, kMaxLogprobs});
+  if (spec.focus == Focus::drafts) {
+    const std::vector<int32_t> tokens = contenders(draw.logits, 6, random);
+    draw.drafts.resize(spec.round == kNoRound ? random.below(kMaxDrafts + 1) : spec.round);
+    for (int32_t& token : draw.drafts) token = tokens[random.below(tokens.size())];
+  }
   if (index % 11 == 7) row.sequence = kPadding;
   if (index % 11 == 7 || index % 13 == 9) {
     draw.logits[random.below(spec.vocabulary)] = pick(random, {NAN, INFINITY, -INFINITY});
@@ -125,7 +130,7 @@ OpLimits sample_limits(int64_t rows, int64_t vocabulary) {
   return limits;
 }
 
-std::vector<Outcome> sample(Backend& backend, const std::vector<Draw>& draws, int token_limit, int gap) {
+std::vector<Outcome> sample(Backend& backend, const std::vector<Draw>& draws, int token_limit, int gap, int round) {
   const int32_t count = draws.size();
   const int64_t vocabulary = draws[0].logits.size(), stride = vocabulary + gap, words = mask_words(token_limit);
   const auto slot_of = [&](int32_t index) { return (index + 1) % count; };
@@ -135,6 +140,9 @@ std::vector<Outcome> sample(Backend& backend, const std::vector<Draw>& draws, in
   std::vector<BatchSequence> sequences(count);
   std::vector<TokenBias> biases;
   std::vector<uint32_t> masks;
+  std::vector<int32_t> token_ids;
+  std::vector<SlotState> slots(count, {-1, -1});
+  const bool has_drafts = std::any_of(draws.begin(), draws.end(), [](const Draw& draw) { return !draw.drafts.empty(); });
   for (int32_t index = 0; index < count; ++index) {
     const Draw& draw = draws[index];
     std::copy(draw.logits.begin(), draw.logits.end(), &logits[index * stride]);
@@ -146,8 +154,20 @@ std::vector<Outcome> sample(Backend& backend, const std::vector<Draw>& draws, in
     biases.insert(biases.end(), draw.biases.begin(), draw.biases.end());
     row.mask = draw.mask.empty() ? kNoMask : static_cast<int32_t>(masks.size() / words);
     masks.insert(masks.end(), draw.mask.begin(), draw.mask.end());
-    const int32_t tokens = std::min(draw.position, 1 + index % 3);
-    sequences[count - 1 - index] = {slot_of(index), 0, tokens, draw.position - tokens, 0};
+    const int32_t first = token_ids.size(), followed = draw.drafts.size();
+    BatchSequence& sequence = sequences[count - 1 - index];
+    if (round != kNoRound) {
+      sequence = {slot_of(index), first, 1, draw.position - 2, 0};
+      std::copy(draw.drafts.begin(), draw.drafts.end(), slots[slot_of(index)].drafts);
+    } else if (has_drafts) {
+      sequence = {slot_of(index), first, 1 + kMaxDrafts, draw.position - 1 - followed, 0, kMaxDrafts};
+      row.drafts = followed;
+    } else {
+      const int32_t tokens = std::min(draw.position, 1 + index % 3);
+      sequence = {slot_of(index), first, tokens, draw.position - tokens, 0};
+    }
+    token_ids.resize(first + sequence.token_count);
+    std::copy_n(draw.drafts.begin(), row.drafts, token_ids.begin() + first + 1);
   }
 
   Rig rig(backend);
@@ -158,17 +178,18 @@ std::vector<Outcome> sample(Backend& backend, const std::vector<Draw>& draws, in
                   rig.records("biases", biases),
                   rig.records("masks", masks).view(DType::i32, masks.size() / words, words),
                   rig.records("sequences", sequences),
-                  rig.blank("slots", DType::i32, count, kRecordColumns<SlotState>),
+                  rig.records("slots", slots),
                   rig.blank("counts", DType::u16, count, vocabulary),
                   rig.blank("chosen", DType::i32, count, kRecordColumns<TokenLogprob>),
-                  rig.blank("best", DType::i32, count, kMaxLogprobs * kRecordColumns<TokenLogprob>)};
+                  rig.blank("best", DType::i32, count, kMaxLogprobs * kRecordColumns<TokenLogprob>), rig.records("token_ids", token_ids), round};
   rig.write(op.counts, counts);
   rig.run(op);
+  if (!has_drafts) rig.run(Accept{op.rows, op.chosen, op.sequences, op.token_ids, op.slots, op.counts, {}, {}, round});
 
   if (gap > 0) logits = rig.read_floats(table);
   counts = rig.read<uint16_t>(op.counts);
   const auto chosen = rig.read<TokenLogprob>(op.chosen), best = rig.read<TokenLogprob>(op.best);
-  const auto slots = rig.read<SlotState>(op.slots);
+  slots = rig.read<SlotState>(op.slots);
   std::vector<Outcome> outcomes;
   for (int32_t index = 0; index < count; ++index) {
     for (int64_t column = vocabulary; column < stride; ++column) {
@@ -189,8 +210,8 @@ std::vector<Outcome> sample(Backend& backend, const std::vector<Draw>& draws, in
 
 std::string name_of(const SampleCase& spec) {
   constexpr const char* kNames[] = {"greedy",    "temperature", "top_k", "top_p",    "min_p",
-                                    "penalties", "biases",      "masks", "logprobs", "everything"};
-  return concat(kNames[static_cast<int>(spec.focus)], "_", spec.rows, "x", spec.token_limit, "_of_", spec.vocabulary);
+                                    "penalties", "biases",      "masks", "logprobs", "everything", "drafts"};
+  return concat(kNames[static_cast<int>(spec.focus)], "_", spec.rows, "x", spec.token_limit, "_of_", spec.vocabulary, spec.round == kNoRound ? "" : concat("_round_", spec.round));
 }
 
 std::vector<SampleCase> sample_cases() {
@@ -204,6 +225,7 @@ std::vector<SampleCase> sample_cases() {
   }
   for (const int vocabulary : {1, 33, 1024, 1025, 4096, 32001})
     cases.push_back({Focus::everything, vocabulary, vocabulary, 14});
+  for (const int round : {kNoRound, 0, 3}) cases.push_back({Focus::drafts, 700, 690, 40, round});
   cases.push_back({Focus::everything, 9000, 3, 14});
   cases.push_back({Focus::everything, 270001, 270000, 1});
   return cases;
@@ -216,7 +238,7 @@ SampleCheck::SampleCheck(const SampleCase& spec) : spec_(spec) {
 }
 
 std::vector<Outcome> SampleCheck::compute(Backend& backend) const {
-  return sample(backend, draws_, spec_.token_limit, spec_.vocabulary % 2 == 0 && spec_.vocabulary < 100000 ? 3 : 0);
+  return sample(backend, draws_, spec_.token_limit, spec_.vocabulary % 2 == 0 && spec_.vocabulary < 100000 ? 3 : 0, spec_.round);
 }
 
 double SampleCheck::run(Backend& backend) const {

@@ -12,29 +12,31 @@ struct Draw {
   std::vector<uint16_t> counts{};  // empty for zeros
   std::vector<uint32_t> mask{};    // empty for none
   int32_t position = 10;
+  std::vector<int32_t> drafts{};  // that it follows
 };
 
 struct Outcome {
   TokenLogprob chosen;
   std::vector<TokenLogprob> best;  // by id
-  SlotState slot;                  // which was {-1, -1}
+  SlotState slot;                  // whose length and next token were -1
   std::vector<uint16_t> counts;
 };
 
 OpLimits sample_limits(int64_t rows, int64_t vocabulary);
 
-// Runs one Sample op, whose rows, sequences and slots are each in a different order.
-// The rows of logits lie `gap` elements apart.
-std::vector<Outcome> sample(Backend& backend, const std::vector<Draw>& draws, int token_limit, int gap = 0);
+// Runs one Sample op, whose rows, sequences and slots are each in a different order, and then Accept if no draw has
+// drafts. The rows of logits lie `gap` elements apart. In a round of drafting, each draw has that many drafts.
+std::vector<Outcome> sample(Backend& backend, const std::vector<Draw>& draws, int token_limit, int gap = 0, int round = kNoRound);
 
 // What the rows of a case vary.
-enum class Focus { greedy, temperature, top_k, top_p, min_p, penalties, biases, masks, logprobs, everything };
+enum class Focus { greedy, temperature, top_k, top_p, min_p, penalties, biases, masks, logprobs, everything, drafts };
 
 struct SampleCase {
   Focus focus = Focus::greedy;
   int vocabulary = 1;
   int token_limit = 1;
   int rows = 1;
+  int round = kNoRound;
 };
 
 std::string name_of(const SampleCase& spec);

@@ -113,13 +113,15 @@ void DeviceModel::enqueue(const StepShape& shape) {
   if (shape.samples == 0) return;
   decoder_.head(pass_, states, tables.sampled_tokens, own_logits(shape.samples));
   gather_logits(shape.samples);
+  const Tensor chosen = workspace_.chosen->first_rows(shape.samples);
   if (shard_.rank == 0) {
     const Tensor masks = workspace_.masks->view(DType::i32, shape.samples, mask_words(token_limit_));
     pass_.run(Sample{workspace_.logits->first_rows(shape.samples), token_limit_, tables.sample_rows, tables.biases,
                      masks, tables.sequences, *workspace_.slots, *workspace_.counts,
-                     workspace_.chosen->first_rows(shape.samples), workspace_.best->first_rows(shape.samples)});
+                     chosen, workspace_.best->first_rows(shape.samples), tables.token_ids});
   }
-  if (communicator_) communicator_->broadcast(*workspace_.slots, backend_.stream());
+  if (communicator_) communicator_->broadcast(chosen, backend_.stream());
+  pass_.run(Accept{tables.sample_rows, chosen, tables.sequences, tables.token_ids, *workspace_.slots, *workspace_.counts});
 }
 
 Tensor DeviceModel::own_logits(int64_t rows) const {

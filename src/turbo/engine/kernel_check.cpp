@@ -149,6 +149,7 @@ std::vector<Case> start_up_cases(const ModelSpec& spec, const Plan& plan, Backen
   add_experts(cases, spec, plan);
   add_attention(cases, spec, plan);
   add_delta_net(cases, spec, plan);
+  cases.push_back(case_of(AcceptCase{9, 3}));
   cases.push_back(case_of(SampleCase{Focus::everything, 1025, 1025, 14}));
   return cases;
 }

@@ -18,6 +18,7 @@ Workspace::Workspace(const Plan& plan, int rank, const Needs& needs, DType activ
   positions = allocate("positions", DType::i32, tokens, 1, Memory::device);
   cache_rows = allocate("cache rows", DType::i32, tokens, 1, Memory::device);
   slots = allocate("slots", DType::i32, sequences, kRecordColumns<SlotState>, Memory::device);
+  chosen = allocate("chosen", DType::i32, sequences, kChosenColumns, Memory::device);
   if (plan.tp > 1) {
     logit_shares = allocate("logit shares", DType::f32, sequences * (rank == 0 ? plan.tp : 1), needs.logit_columns,
                             Memory::device);
@@ -36,7 +37,6 @@ Workspace::Workspace(const Plan& plan, int rank, const Needs& needs, DType activ
   logits = allocate("logits", DType::f32, sequences, vocabulary, Memory::device);
   masks = allocate("masks", DType::i32, sequences, mask_words(vocabulary), Memory::device);
   counts = allocate("counts", DType::u16, sequences, vocabulary, Memory::device);
-  chosen = allocate("chosen", DType::i32, sequences, kChosenColumns, Memory::device);
   best = allocate("best", DType::i32, sequences, kBestColumns, Memory::device);
   for (Staging& step : staging) {
     step.masks = allocate("staged masks", DType::i32, sequences, mask_words(vocabulary), Memory::pinned);

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "turbo/core/math.h"
 #include "turbo/core/tensor.h"
 #include "turbo/ops/rope.h"
 
@@ -14,10 +15,19 @@ inline constexpr int32_t kFromSlot = -1;
 // In place of a slot, a position or a cache row: this entry only pads the batch to a graph's size.
 inline constexpr int32_t kPadding = -1;
 
+// A draft is a guess at a sequence's next token. A step verifies at most this many for each sequence.
+inline constexpr int kMaxDrafts = 7;
+// The model's own drafts are made in rounds, one token in each. This stands for a step that is not such a round.
+inline constexpr int kNoRound = -1;
+
 // What a running sequence carries from one step to the next on the device.
 struct SlotState {
   int32_t length;      // tokens in the cache
   int32_t next_token;  // sampled, and not yet in the cache
+  int32_t accepted = 0;  // of the drafts that its last step verified
+  int32_t drafts[kMaxDrafts] = {};  // the model's own, to follow next_token
+
+  TURBO_HOST_DEVICE int32_t token(int offset) const { return offset == 0 ? next_token : drafts[offset - 1]; }
 };
 
 struct BatchSequence {
@@ -26,6 +36,8 @@ struct BatchSequence {
   int32_t token_count;
   int32_t start;       // the position of its first token, or kFromSlot until BeginStep has run
   int32_t first_page;  // where its page table begins in `Batch::pages`
+  int32_t drafts = 0;  // all tokens of a decoding sequence but its first are drafts
+  int32_t accepted = 0;  // the slot's, once BeginStep has taken `start` from there
 };
 
 // Two blocks of the cache's pool.
@@ -40,7 +52,7 @@ struct Batch {
   Tensor token_ids;   // [tokens, 1] i32
   Tensor positions;   // [tokens, 1] i32, from BeginStep
   Tensor cache_rows;  // [tokens, 1] i32, from BeginStep: page * kPageTokens + offset
-  int decoding = 0;   // this many sequences come first, and have one token each; padding is among them
+  int decoding = 0;   // this many sequences come first, and have 1 to `width` tokens each; padding is among them
   int longest = 0;    // the largest token_count of the others
   // [sequences, blocks of one state] i32: each sequence's blocks of the pool (state_layout.h). Absent if the model has
   // no recurrent layer. A padding sequence's row is never read.
@@ -48,6 +60,9 @@ struct Batch {
   // [tokens, kRopeAxes] i32, optional: what RoPE adds to a token's position on each axis. The host knows these even
   // where only the device knows the position, since all the text after a picture has the same.
   Tensor rope_shifts{};
+  // Above 1, all sequences are decoding, and the batch may end in padding tokens that none of them owns. Ops that work
+  // by sequence may leave the outputs of those unwritten.
+  int width = 1;
 };
 
 }  // namespace turbo

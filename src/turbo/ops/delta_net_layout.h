@@ -14,6 +14,7 @@ struct DeltaNetShape {
   int value_heads = 0;  // value head h reads key head h / group()
   int key_dim = 0;      // multiples of 8, up to kMaxDeltaNetDim
   int value_dim = 0;
+  int drafts = 0;  // the most that a step verifies for a sequence, and so that its state has room for
 
   TURBO_HOST_DEVICE int group() const { return value_heads / key_heads; }
   TURBO_HOST_DEVICE int key_width() const { return key_heads * key_dim; }
@@ -31,16 +32,22 @@ struct DeltaNetShape {
   TURBO_HOST_DEVICE int input_width() const { return round_up(decay(value_heads), 8); }
 
   // The state is a [key_dim, value_dim] matrix for each value head, a unit to a row; then the convolution's latest
-  // inputs, in a ring by position. The ring has room for the new token beside the three that it reads, so the heads
-  // that share a key head need not agree on when it is written.
+  // inputs, in a ring by position. The ring has room for a step's token and drafts beside the three that they read, so
+  // the heads that share a key head need not agree on when it is written.
   TURBO_HOST_DEVICE int row_unit(int head, int row) const { return head * key_dim + row; }
+  TURBO_HOST_DEVICE int ring() const { return kConvolutionTaps + drafts; }
   TURBO_HOST_DEVICE int history_unit(int position, int channel) const {
-    return value_heads * key_dim + position % kConvolutionTaps * ceil_div(channels(), kStateUnit) +
-           channel / kStateUnit;
+    return value_heads * key_dim + position % ring() * ceil_div(channels(), kStateUnit) + channel / kStateUnit;
   }
-  TURBO_HOST_DEVICE int state_units() const {
-    return value_heads * key_dim + kConvolutionTaps * ceil_div(channels(), kStateUnit);
+
+  // Last comes what each draft would do to each head's matrix: S = decay * S + key delta^T. One unit has all decays.
+  TURBO_HOST_DEVICE int decays_unit(int head) const {
+    const int units_a_head = drafts == 0 ? 0 : 1 + 2 * drafts;
+    return value_heads * key_dim + ring() * ceil_div(channels(), kStateUnit) + head * units_a_head;
   }
+  TURBO_HOST_DEVICE int key_unit(int head, int draft) const { return decays_unit(head) + 1 + 2 * draft; }
+  TURBO_HOST_DEVICE int delta_unit(int head, int draft) const { return key_unit(head, draft) + 1; }
+  TURBO_HOST_DEVICE int state_units() const { return decays_unit(value_heads); }
 };
 
 }  // namespace turbo

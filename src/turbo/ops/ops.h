@@ -19,9 +19,11 @@ namespace turbo {
 
 // Replaces each kFromSlot in the batch, and writes its positions and cache rows.
 // A padding sequence gets start 0, and its token gets kPadding for both.
+// In a round of drafting, each sequence is the one token SlotState::token(round), at position length - 1 + round.
 struct BeginStep {
   Batch batch;
   Tensor slots;  // [slots] SlotState
+  int round = kNoRound;
 };
 
 // pool[target] = pool[source], bit for bit: how a recurrent state is saved and restored.
@@ -142,6 +144,7 @@ struct Attention : RopeAndCache {
 //   out     = rms_norm(S^T q / sqrt(key_dim)) * norm * silu(gate)
 //
 // A sequence that starts at 0 has zeros before it. A padding token gets zeros, and touches no state.
+// Drafts leave S as it was and save their updates, of which the sequence's next step first applies those `accepted`.
 struct DeltaNet {
   Tensor inputs;  // [tokens, shape.input_width()] act
   DeltaNetShape shape;
@@ -155,7 +158,8 @@ struct DeltaNet {
   Tensor out;  // [tokens, shape.value_width()] act
 };
 
-// Picks each row's next token, which will stand at position start + token_count of its sequence.
+// Picks the token that follows each row's sequence, less the drafts that the row does not follow. Those that it follows
+// count as generated. In a round of drafting it picks the token for position start + 2, after the slot's earlier drafts.
 //
 // Logprobs are the model's own: the log-softmax of the whole row as given, which must be finite. For the choice, ids
 // from token_limit on and those that the row's mask lacks are dropped, then come `penalize` and the biases.
@@ -163,7 +167,6 @@ struct DeltaNet {
 // filters apply in turn, each keeping ties: the top_k heaviest; the fewest heaviest that hold top_p of what is left;
 // those of at least min_p. The winner has the largest weight / -log1p(-race_uniform). The lowest id breaks every tie.
 //
-// The slot then gets its new length and next token (0 after a failure), and its count if the row is penalized.
 // A padding row changes nothing.
 struct Sample {
   Tensor logits;  // [rows, vocabulary] f32, strided; overwritten
@@ -177,9 +180,28 @@ struct Sample {
   Tensor chosen;     // [rows] TokenLogprob, whose token may be kNotFinite or kNothingAllowed
   // [rows, kMaxLogprobs] TokenLogprob: the min(logprobs, token_limit) best below token_limit, in any order.
   Tensor best;
+  Tensor token_ids;  // Batch::token_ids, after BeginStep
+  int round = kNoRound;
+};
+
+// Takes what Sample has chosen. A sequence has one row more than it has drafts, and they follow one another.
+// Its drafts are accepted for as long as each is what the row before it chose. The rows after those become kRejected.
+// The slot then gets its new length and next token, and the counts of its new tokens if the row is penalized.
+// In a round of drafting the slot gets only its drafts[round]. Token 0 stands in for a failure.
+struct Accept {
+  Tensor rows;       // as in Sample
+  Tensor chosen;     // likewise
+  Tensor sequences;  // likewise
+  Tensor token_ids;  // likewise
+  Tensor slots;      // likewise
+  Tensor counts{};   // likewise, but optional
+  // These two are optional, and only rows that are not rejected write to them.
+  Tensor next_ids{};     // [tokens, 1] i32: what was chosen to follow each token
+  Tensor last_tokens{};  // [sequences, 1] i32: the index in the batch of each one's last token that stands
+  int round = kNoRound;
 };
 
 using Op = std::variant<BeginStep, CopyBlocks, Embed, RmsNorm, GatherColumns, Linear, MixExperts, Scale, RopeAndCache,
-                        Attention, DeltaNet, Sample, CutPatches, AddAndNorm, PatchRope, PatchAttention>;
+                        Attention, DeltaNet, Sample, Accept, CutPatches, AddAndNorm, PatchRope, PatchAttention>;
 
 }  // namespace turbo

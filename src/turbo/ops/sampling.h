@@ -13,10 +13,13 @@ inline constexpr int kMaxTokenBiases = 2048;  // a row
 // In place of a sampled id.
 inline constexpr int32_t kNotFinite = -1;       // the model's logits held a NaN or an infinity
 inline constexpr int32_t kNothingAllowed = -2;  // every token was banned
+inline constexpr int32_t kRejected = -3;  // the row follows a draft that was not accepted
 
 // A token's entry in a slot's counts: whether the prompt holds it, and how often it was generated (saturating).
 inline constexpr uint16_t kInPrompt = 0x8000;
 inline constexpr uint16_t kCountMask = 0x7fff;
+
+TURBO_HOST_DEVICE inline uint16_t counted(uint16_t seen) { return seen + ((seen & kCountMask) < kCountMask); }
 
 // A mask has a bit for each token, which is set if the token is allowed: bit t % 32 of word t / 32.
 inline constexpr int kMaskWordBits = 32;
@@ -49,6 +52,7 @@ struct SampleRow {
   int32_t bias_count;
   int32_t logprobs;  // how many of the best tokens to report
   int32_t mask;      // its row of Sample::masks, or kNoMask
+  int32_t drafts = 0;  // it follows this many of its sequence's drafts
 
   // Only then are the slot's counts read and advanced.
   TURBO_HOST_DEVICE bool penalized() const {

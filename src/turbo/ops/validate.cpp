@@ -25,6 +25,7 @@ class Validator {
   void operator()(const BeginStep& op) const {
     batch(op.batch);
     records<SlotState>("slots", op.slots, op.slots.rows);
+    round(op.round);
   }
 
   void operator()(const CopyBlocks& op) const {
@@ -148,6 +149,7 @@ class Validator {
       multiple_of_8("size of head", dim);
       within("dimensions a head", dim, kMaxDeltaNetDim);
     }
+    within("tokens a decoding sequence, for the room in its state", op.batch.width, std::min(shape.drafts, kMaxDrafts) + 1);
     tensor("inputs", op.inputs, act_, tokens, shape.input_width());
     tensor("convolution", op.convolution, DType::f32, kConvolutionTaps, shape.channels());
     tensor("log_rates", op.log_rates, DType::f32, 1, shape.value_heads);
@@ -172,6 +174,21 @@ class Validator {
     tensor("counts", op.counts, DType::u16, op.slots.rows, vocabulary);
     records<TokenLogprob>("chosen", op.chosen, rows);
     tensor("best", op.best, DType::i32, rows, kMaxLogprobs * kRecordColumns<TokenLogprob>);
+    tensor("token_ids", op.token_ids, DType::i32, op.token_ids.rows, 1);
+    round(op.round);
+  }
+
+  void operator()(const Accept& op) const {
+    within("rows", op.rows.rows, limits_.sequences);
+    records<SampleRow>("rows", op.rows, op.rows.rows);
+    records<TokenLogprob>("chosen", op.chosen, op.rows.rows);
+    records<BatchSequence>("sequences", op.sequences, op.sequences.rows);
+    tensor("token_ids", op.token_ids, DType::i32, op.token_ids.rows, 1);
+    records<SlotState>("slots", op.slots, op.slots.rows);
+    if (op.counts) tensor("counts", op.counts, DType::u16, op.slots.rows, op.counts.columns);
+    if (op.next_ids) tensor("next_ids", op.next_ids, DType::i32, op.token_ids.rows, 1);
+    if (op.last_tokens) tensor("last_tokens", op.last_tokens, DType::i32, op.sequences.rows, 1);
+    round(op.round);
   }
 
   void operator()(const CutPatches& op) const {
@@ -258,6 +275,10 @@ class Validator {
     check(std::isfinite(value) && value >= 0, "expected an epsilon of 0 or more, found ", value);
   }
 
+  void round(int value) const {
+    check(value >= kNoRound && value < kMaxDrafts, "expected a round below ", kMaxDrafts, ", found ", value);
+  }
+
   void tensor(const char* role, const Tensor& found, DType dtype, int64_t rows, int64_t columns,
               Layout layout = Layout::contiguous) const {
     const Tensor expected = Tensor::host(nullptr, dtype, rows, columns);
@@ -300,7 +321,8 @@ class Validator {
     const int64_t others = sequences - found.decoding;
     check(found.decoding >= 0 && others >= 0, "expected 0 to ", sequences, " decoding sequences, found ",
           found.decoding);
-    check(tokens >= sequences && tokens <= found.decoding + others * found.longest, found.decoding,
+    within("tokens a decoding sequence", found.width, others == 0 ? kMaxDrafts + 1 : 1);
+    check(tokens >= sequences && tokens <= found.decoding * found.width + others * found.longest, found.decoding,
           " decoding sequences and ", others, " of 1 to ", found.longest, " tokens cannot make ", tokens, " tokens");
     return tokens;
   }

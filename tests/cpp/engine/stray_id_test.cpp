@@ -32,9 +32,7 @@ class StrayingBackend : public Backend {
     const auto* sample = std::get_if<Sample>(&op);
     for (int64_t index = 0; sample && index < sample->rows.rows; ++index) {
       const SampleRow& row = *sample->rows.row<SampleRow>(index);
-      if (row.seed_low != kStraySeed) continue;
-      sample->chosen.row<TokenLogprob>(index)->token = stray_;
-      sample->slots.row<SlotState>(sample->sequences.row<BatchSequence>(row.sequence)->slot)->next_token = stray_;
+      if (row.seed_low == kStraySeed) sample->chosen.row<TokenLogprob>(index)->token = stray_;
     }
   }
 

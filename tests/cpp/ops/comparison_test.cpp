@@ -1,4 +1,5 @@
 #include "ops/suite.h"
+#include "turbo/check/accept.h"
 #include "turbo/check/attention.h"
 #include "turbo/check/copy.h"
 #include "turbo/check/delta_net.h"
@@ -21,6 +22,7 @@ TURBO_COMPARE_WITH_REFERENCE(MixExpertsOp, ExpertsCheck, experts_cases());
 TURBO_COMPARE_WITH_REFERENCE(ScaleOp, ScaleCheck, scale_cases());
 TURBO_COMPARE_WITH_REFERENCE(AttentionOp, AttentionCheck, attention_cases());
 TURBO_COMPARE_WITH_REFERENCE(DeltaNetOp, DeltaNetCheck, delta_net_cases());
+TURBO_COMPARE_WITH_REFERENCE(AcceptOp, AcceptCheck, accept_cases());
 TURBO_COMPARE_WITH_REFERENCE(SampleOp, SampleCheck, sample_cases());
 
 }  // namespace

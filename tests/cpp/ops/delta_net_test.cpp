@@ -113,5 +113,24 @@ TEST(CpuDeltaNet, IsBitIdenticalInAnyStepsBlocksAndCompany) {
   EXPECT_EQ(outputs({{1, kPadding, 7}, {2, 0, 1}, {0, 0, 3}, {3, 0, 0}, {34, 0, 5}}, 37), whole);
 }
 
+// A state that kept a trace of a wrong draft, or lost a right one, would change every later token.
+TEST(DeltaNetDrafts, ThoseThatAreRightGiveWhatPlainStepsDo) {
+  const std::vector<int> counts = {9, 4, 4, 2, 1, 4, 3, 4}, right = {3, 0, 1, 2, 2, 3};
+  const std::vector<int> standing = {9, 4, 1, 2, 1, 3, 3, 4};
+  std::vector<std::vector<int>> steps;
+  for (const int count : counts) steps.push_back({count});
+  const DeltaNetCheck plain({"", {2, 4, 24, 72}, {{27}}}), drafted({"", {2, 4, 24, 72, 3}, steps, 5, 1, -3, false, right});
+  for (const BackendKind kind : {BackendKind::reference, BackendKind::cpu}) {
+    const std::vector<float> all = drafted.compute(*open_prepared(kind, drafted.limits()));
+    std::vector<float> found;
+    for (size_t step = 0, first = 0; step < counts.size(); first += counts[step++] * 4 * 72) {
+      found.insert(found.end(), all.begin() + first, all.begin() + first + standing[step] * 4 * 72);
+    }
+    // The reference works in doubles, and a saved update is rounded to floats.
+    compare("out", found, plain.compute(*open_prepared(kind, plain.limits())), 4 * 72,
+            [&](int64_t, int64_t) { return kind == BackendKind::cpu ? 0 : 256 * kUnitF32; });
+  }
+}
+
 }  // namespace
 }  // namespace turbo::test

@@ -39,6 +39,7 @@ class LentDevice : public Device {
 Tensor result_of(const BeginStep& op) { return op.batch.positions; }
 Tensor result_of(const CopyBlocks& op) { return op.pool; }
 Tensor result_of(const RopeAndCache& op) { return op.queries; }
+Tensor result_of(const Accept& op) { return op.slots; }
 Tensor result_of(const Sample& op) { return op.chosen; }
 Tensor result_of(const CutPatches& op) { return op.patches; }
 Tensor result_of(const AddAndNorm& op) { return op.x; }

@@ -17,6 +17,7 @@ OPS = [
     "Scale",
     "RopeAndCache, Attention",
     "DeltaNet",
+    "Accept",
     "Sample",
 ]
 

@@ -153,8 +153,9 @@ void attend_decoding(const Resources& cpu, const Attention& op) {
 
 void launch(const Resources& cpu, const Attention& op) {
   launch(cpu, static_cast<const RopeAndCache&>(op));
-  if (op.batch.decoding > 0) attend_decoding(cpu, op);
-  for (int64_t index = op.batch.decoding; index < op.batch.sequences.rows; ++index) {
+  const int single = op.batch.width == 1 ? op.batch.decoding : 0;
+  if (single > 0) attend_decoding(cpu, op);
+  for (int64_t index = single; index < op.batch.sequences.rows; ++index) {
     attend_by_block(cpu, op, op.batch.sequences.as<BatchSequence>() + index, 1);
   }
   if (!op.gate) return;

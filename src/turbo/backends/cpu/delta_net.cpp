@@ -42,6 +42,13 @@ class Sequence {
       gather(head, work.taps[tap], [&](int channel) { return op_.convolution.row<float>(tap) + channel; });
     }
 
+    for (int draft = 0; draft < sequence_.accepted; ++draft) kernels.delta_net_replay(work, saved_update(head, draft));
+
+    // Drafts take the state further here, in the core's own cache, and leave the sequence's as it is.
+    alignas(64) float drafted[kMaxDeltaNetDim][kStateUnit];
+    float* drafted_rows[kMaxDeltaNetDim];
+    for (int row = 0; row < shape_.key_dim; ++row) drafted_rows[row] = drafted[row];
+
     const float rate = std::exp(op_.log_rates.as<float>()[head]), bias = op_.step_biases.as<float>()[head];
     for (int offset = -kHistory; offset < sequence_.token_count; ++offset) {
       const int position = sequence_.start + offset;
@@ -50,14 +57,21 @@ class Sequence {
       if (offset < 0) continue;
       const float beta = 1 / (1 + std::exp(-*input(offset, shape_.beta(head))));
       const float decay = std::exp(-rate * softplus(*input(offset, shape_.decay(head)) + bias));
-      kernels.delta_net(work, {position, beta, decay, input(offset, shape_.gate(head)), out(offset)});
+      const float* gate = input(offset, shape_.gate(head));
+      if (offset < certain()) {
+        kernels.delta_net(work, {position, beta, decay, gate, out(offset), work.rows, nullptr});
+      } else {
+        const DeltaNetUpdate update = saved_update(head, offset - certain());
+        kernels.delta_net(work, {position, beta, decay, gate, out(offset), drafted_rows, &update});
+        std::copy_n(drafted_rows, shape_.key_dim, work.rows);
+      }
     }
   }
 
   // Heads share channels, so this waits until all have run.
   void save_history() const {
     if (sequence_.slot == kPadding) return;
-    for (int offset = std::max(sequence_.token_count - kHistory, 0); offset < sequence_.token_count; ++offset) {
+    for (int offset = std::max(certain() - kHistory, 0); offset < sequence_.token_count; ++offset) {
       for (int channel = 0; channel < shape_.channels(); channel += kStateUnit) {
         std::copy_n(input(offset, channel), std::min(kStateUnit, shape_.channels() - channel),
                     state_.at(index_, shape_.history_unit(sequence_.start + offset, channel)));
@@ -67,6 +81,13 @@ class Sequence {
 
  private:
   static constexpr int kRun = 8;  // channels: heads and units both end on a multiple
+
+  int certain() const { return sequence_.token_count - sequence_.drafts; }
+
+  DeltaNetUpdate saved_update(int head, int draft) const {
+    return {state_.at(index_, shape_.decays_unit(head)) + draft, state_.at(index_, shape_.key_unit(head, draft)),
+            state_.at(index_, shape_.delta_unit(head, draft))};
+  }
 
   // `offset` counts from the step's first token, and may lie before it, or before the sequence.
   const float* input(int offset, int column) const {

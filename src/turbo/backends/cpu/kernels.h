@@ -67,12 +67,21 @@ struct DeltaNetHead {
   Channels window[kConvolutionTaps];  // the latest inputs, in a ring by position
 };
 
+// What a draft saves: state = decay * state + key delta^T.
+struct DeltaNetUpdate {
+  float* decay;
+  float* key;    // [kStateUnit]
+  float* delta;  // likewise
+};
+
 struct DeltaNetToken {
   int position;
   float beta;
   float decay;  // the factor itself
   const float* gate;
   float* out;
+  float* const* rows;            // where the updated state goes: the head's rows, or others
+  const DeltaNetUpdate* update;  // to be filled in, or null
 };
 
 struct Kernels {
@@ -90,6 +99,7 @@ struct Kernels {
   void (*weigh)(float* x, int64_t count, float largest, float temperature);
 
   void (*delta_net)(const DeltaNetHead& head, const DeltaNetToken& token);
+  void (*delta_net_replay)(const DeltaNetHead& head, const DeltaNetUpdate& update);
   // x *= sigmoid(gate), for a multiple of 8.
   void (*sigmoid_gate)(const float* gate, float* x, int64_t count);
 };

@@ -30,6 +30,7 @@ void launch(const Resources& cpu, const RopeAndCache& op);
 void launch(const Resources& cpu, const Attention& op);
 void launch(const Resources& cpu, const DeltaNet& op);
 void launch(const Resources& cpu, const Sample& op);
+void launch(const Resources& cpu, const Accept& op);
 void launch(const Resources& cpu, const CutPatches& op);
 void launch(const Resources& cpu, const AddAndNorm& op);
 void launch(const Resources& cpu, const PatchRope& op);

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "turbo/backends/cpu/launch.h"
+#include "turbo/ops/slots.h"
 
 namespace turbo::cpu {
 namespace {
@@ -88,14 +89,18 @@ int32_t race(const SampleRow& row, int32_t position, const float* weights, int t
 }
 
 // scratch: [kSampleScratchRows, vocabulary]
-int32_t choose(const Kernels& kernels, const Sample& op, const SampleRow& row, const BatchSequence& sequence,
+int32_t choose(const Kernels& kernels, const Sample& op, const SampleRow& row, const SampleSite& site,
                const float* logits, float* scratch) {
   const int tokens = op.token_limit;
-  const int32_t position = sequence.start + sequence.token_count;
+  const int32_t position = site.position;
   float* x = scratch;
   if (row.penalized()) {
-    const uint16_t* counts = op.counts.row<uint16_t>(sequence.slot);
+    const uint16_t* counts = op.counts.row<uint16_t>(site.slot);
     for (int token = 0; token < tokens; ++token) x[token] = penalize(logits[token], counts[token], row);
+    for (int i = 0; i < site.draft_count; ++i) {
+      const int32_t token = site.drafts[i];
+      if (token >= 0 && token < tokens) x[token] = penalize(logits[token], seen_at(site, token, counts[token]), row);
+    }
   } else {
     std::copy_n(logits, tokens, x);
   }
@@ -124,19 +129,13 @@ int32_t choose(const Kernels& kernels, const Sample& op, const SampleRow& row, c
 void sample_row(const Kernels& kernels, const Sample& op, int64_t index, float* scratch) {
   const SampleRow& row = op.rows.as<SampleRow>()[index];
   if (row.sequence == kPadding) return;
-  const BatchSequence& sequence = op.sequences.as<BatchSequence>()[row.sequence];
   const float* logits = op.logits.row<float>(index);
   const float largest = kernels.largest(logits, op.logits.columns);
   const double log_total = std::log(kernels.sum_exp(logits, op.logits.columns, largest));
   const auto logprob = [&](int32_t token) { return static_cast<float>(double{logits[token]} - largest - log_total); };
 
-  const int32_t token = std::isnan(log_total) ? kNotFinite : choose(kernels, op, row, sequence, logits, scratch);
+  const int32_t token = std::isnan(log_total) ? kNotFinite : choose(kernels, op, row, SampleSites(op).of(row), logits, scratch);
   op.chosen.as<TokenLogprob>()[index] = {token, token < 0 ? 0 : logprob(token)};
-  op.slots.as<SlotState>()[sequence.slot] = {sequence.start + sequence.token_count, std::max(token, 0)};
-  if (token >= 0 && row.penalized()) {
-    uint16_t& count = op.counts.row<uint16_t>(sequence.slot)[token];
-    if ((count & kCountMask) != kCountMask) ++count;
-  }
   if (token != kNotFinite && row.logprobs > 0) {
     TokenLogprob* best = op.best.row<TokenLogprob>(index);
     const int count = std::min(row.logprobs, op.token_limit);

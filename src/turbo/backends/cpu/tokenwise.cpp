@@ -107,29 +107,6 @@ void write_to_cache(const KvCache& cache, int32_t cache_row, int head, const flo
 
 }  // namespace
 
-void launch(const Resources&, const BeginStep& op) {
-  const Batch& batch = op.batch;
-  for (int64_t index = 0; index < batch.sequences.rows; ++index) {
-    BatchSequence& sequence = batch.sequences.as<BatchSequence>()[index];
-    int32_t* ids = batch.token_ids.as<int32_t>() + sequence.first_token;
-    int32_t* positions = batch.positions.as<int32_t>() + sequence.first_token;
-    int32_t* cache_rows = batch.cache_rows.as<int32_t>() + sequence.first_token;
-    if (sequence.slot == kPadding) {
-      sequence.start = 0;
-      *positions = *cache_rows = kPadding;
-      continue;
-    }
-    const SlotState& slot = op.slots.as<SlotState>()[sequence.slot];
-    const int32_t* page_table = batch.pages.as<int32_t>() + sequence.first_page;
-    if (sequence.start == kFromSlot) sequence.start = slot.length;
-    for (int32_t i = 0; i < sequence.token_count; ++i) {
-      if (ids[i] == kFromSlot) ids[i] = slot.next_token;
-      positions[i] = sequence.start + i;
-      cache_rows[i] = page_table[positions[i] / kPageTokens] * kPageTokens + positions[i] % kPageTokens;
-    }
-  }
-}
-
 void launch(const Resources& cpu, const RmsNorm& op) {
   for_each_token(cpu.pool, op.out.rows, [&](int64_t token) {
     const float* x = op.x.row<float>(op.rows ? op.rows.as<int32_t>()[token] : token);

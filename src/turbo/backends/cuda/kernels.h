@@ -8,6 +8,7 @@ namespace turbo::cuda {
 
 // step.cu
 void launch(const BeginStep& op, const Launcher& launcher);
+void launch(const Accept& op, const Launcher& launcher);
 void launch(const CopyBlocks& op, const Launcher& launcher);
 void load_step_kernels();
 

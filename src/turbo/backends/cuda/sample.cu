@@ -11,6 +11,7 @@
 
 #include "turbo/backends/cuda/kernels.h"
 #include "turbo/backends/cuda/reduce.cuh"
+#include "turbo/ops/slots.h"
 
 namespace turbo::cuda {
 namespace {
@@ -47,9 +48,8 @@ struct Tables {
   const SampleRow* rows;
   const TokenBias* biases;
   const uint32_t* masks;
-  const BatchSequence* sequences;
-  SlotState* slots;
-  uint16_t* counts;
+  SampleSites sites;
+  const uint16_t* counts;
   TokenLogprob* chosen;
   TokenLogprob* best;
   Summary* summaries;  // [rows, groups]
@@ -72,16 +72,13 @@ __device__ int token_at(int group, int i) { return group * kGroup + i * kWarp + 
 __device__ float just_above(float value) { return nextafterf(value, INFINITY); }
 
 struct Row {
-  __device__ Row(const Tables& tables, int index) : settings(tables.rows[index]) {
-    const BatchSequence& sequence = tables.sequences[settings.sequence];
-    slot = sequence.slot;
-    position = sequence.start + sequence.token_count;
+  __device__ Row(const Tables& tables, int index) : settings(tables.rows[index]), site(tables.sites.of(settings)) {
     token_limit = tables.token_limit;
     groups = tables.groups;
     logits = tables.logits + index * tables.stride;
     biases = tables.biases + settings.first_bias;
     mask = settings.mask == kNoMask ? nullptr : tables.masks + int64_t{settings.mask} * tables.mask_words;
-    counts = settings.penalized() ? tables.counts + int64_t{slot} * tables.vocabulary : nullptr;
+    counts = settings.penalized() ? tables.counts + int64_t{site.slot} * tables.vocabulary : nullptr;
     summaries = tables.summaries + int64_t{index} * groups;
   }
 
@@ -96,14 +93,15 @@ struct Row {
     if (counts) {
 #pragma unroll
       for (int i = 0; i < kPerLane; ++i) {
-        if (token_at(group, i) < token_limit) values[i] = penalize(values[i], counts[token_at(group, i)], settings);
+        const int token = token_at(group, i);
+        if (token < token_limit) values[i] = penalize(values[i], seen_at(site, token, counts[token]), settings);
       }
     }
     for (int first = 0; first < settings.bias_count; first += kWarp) {
       const bool here = first + lane() < settings.bias_count && biases[first + lane()].token / kGroup == group;
       for (unsigned pending = __ballot_sync(kAllLanes, here); pending != 0; pending &= pending - 1) {
         const TokenBias bias = biases[first + __ffs(pending) - 1];
-        const bool banned = position < bias.until || bias.bias == kBanned;
+        const bool banned = site.position < bias.until || bias.bias == kBanned;
 #pragma unroll
         for (int i = 0; i < kPerLane; ++i) {
           if (token_at(group, i) == bias.token) values[i] = banned ? kBanned : values[i] + bias.bias;
@@ -124,16 +122,16 @@ struct Row {
   }
 
   __device__ Entrant enter(int32_t token, float score, float weight) const {
-    return {weight / -log1pf(-race_uniform(settings, position, token)), token, score};
+    return {weight / -log1pf(-race_uniform(settings, site.position, token)), token, score};
   }
 
   SampleRow settings;
-  int32_t slot, position;
+  SampleSite site;
   int token_limit, groups;
   const float* logits;
   const TokenBias* biases;
   const uint32_t* mask;  // or null
-  uint16_t* counts;      // null unless the row is penalized
+  const uint16_t* counts;      // null unless the row is penalized
   Summary* summaries;
 };
 
@@ -161,6 +159,7 @@ __device__ float largest_of(const GroupValues& values) {
 
 // A warp for each group; blockIdx.y is the row.
 __global__ void __launch_bounds__(kSummaryThreads) summarize_groups(Tables tables) {
+  await_inputs();
   const int group = (blockIdx.x * kSummaryThreads + threadIdx.x) / kWarp;
   if (group >= tables.groups || tables.rows[blockIdx.y].sequence == kPadding) return;
   const Row row(tables, blockIdx.y);
@@ -316,6 +315,7 @@ __device__ void report_best(const Row& row, LogSoftmax logprob, TokenLogprob* be
 
 // A block for each row.
 __global__ void __launch_bounds__(kRowThreads, 1) sample_rows(Tables tables) {
+  await_inputs();
   if (tables.rows[blockIdx.x].sequence == kPadding) return;
   const Row row(tables, blockIdx.x);
   const float largest = merge_groups(row, kBanned, Larger(), [](const Summary& group) { return group.largest_logit; });
@@ -326,13 +326,10 @@ __global__ void __launch_bounds__(kRowThreads, 1) sample_rows(Tables tables) {
   int32_t token = kNotFinite;
   if (isfinite(mass)) {
     if (row.settings.logprobs > 0) report_best(row, logprob, tables.best + int64_t{blockIdx.x} * kMaxLogprobs);
-    token = choose(row);  // each of its passes ends in a barrier, so no thread still reads the counts
+    token = choose(row);
   }
 
-  if (threadIdx.x > 0) return;
-  tables.chosen[blockIdx.x] = {token, token < 0 ? 0 : logprob(row.logits[token])};
-  tables.slots[row.slot] = {row.position, max(token, 0)};
-  if (token >= 0 && row.counts && (row.counts[token] & kCountMask) < kCountMask) ++row.counts[token];
+  if (threadIdx.x == 0) tables.chosen[blockIdx.x] = {token, token < 0 ? 0 : logprob(row.logits[token])};
 }
 
 }  // namespace
@@ -351,15 +348,14 @@ void launch(const Sample& op, const Launcher& launcher) {
                       op.rows.as<SampleRow>(),
                       op.biases.as<TokenBias>(),
                       op.masks.as<uint32_t>(),
-                      op.sequences.as<BatchSequence>(),
-                      op.slots.as<SlotState>(),
+                      SampleSites(op),
                       op.counts.as<uint16_t>(),
                       op.chosen.as<TokenLogprob>(),
                       op.best.as<TokenLogprob>(),
                       reinterpret_cast<Summary*>(launcher.scratch)};
-  launcher("Sample", summarize_groups, dim3(ceil_div(groups * kWarp, kSummaryThreads), rows), kSummaryThreads, 0,
+  launcher.early("Sample", summarize_groups, dim3(ceil_div(groups * kWarp, kSummaryThreads), rows), kSummaryThreads, 0,
            tables);
-  launcher("Sample", sample_rows, rows, kRowThreads, 0, tables);
+  launcher.early("Sample", sample_rows, rows, kRowThreads, 0, tables);
 }
 
 void load_sample_kernels() {

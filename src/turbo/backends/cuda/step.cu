@@ -1,33 +1,25 @@
 #include <algorithm>
 
 #include "turbo/backends/cuda/kernels.h"
+#include "turbo/ops/slots.h"
 
 namespace turbo::cuda {
 namespace {
 
 constexpr int kThreads = 256;
 
-// A block for each sequence.
-__global__ void __launch_bounds__(kThreads)
-    begin_step(BatchSequence* sequences, const SlotState* slots, const int32_t* pages, int32_t* ids, int32_t* positions,
-               int32_t* cache_rows) {
-  const BatchSequence sequence = sequences[blockIdx.x];
+// A block for each sequence. It does not start early, so later kernels may read at once what was written before it.
+__global__ void __launch_bounds__(kThreads) begin_step(const StepBeginning step) {
+  const BatchSequence sequence = step.resolve(blockIdx.x);
   __syncthreads();  // every thread has read `start` before one replaces it
-  if (sequence.slot == kPadding) {
-    if (threadIdx.x > 0) return;
-    sequences[blockIdx.x].start = 0;
-    positions[sequence.first_token] = cache_rows[sequence.first_token] = kPadding;
-    return;
-  }
-  const SlotState slot = slots[sequence.slot];
-  const int start = sequence.start == kFromSlot ? slot.length : sequence.start;
-  if (threadIdx.x == 0) sequences[blockIdx.x].start = start;
-  for (int offset = threadIdx.x; offset < sequence.token_count; offset += kThreads) {
-    const int token = sequence.first_token + offset, position = start + offset;
-    if (ids[token] == kFromSlot) ids[token] = slot.next_token;
-    positions[token] = position;
-    cache_rows[token] = pages[sequence.first_page + position / kPageTokens] * kPageTokens + position % kPageTokens;
-  }
+  step.write(blockIdx.x, sequence, threadIdx.x, kThreads);
+}
+
+// A thread for each row.
+__global__ void __launch_bounds__(kThreads) accept(const StepEnding step, int rows) {
+  await_inputs();
+  const int index = blockIdx.x * kThreads + threadIdx.x;
+  if (index < rows) step.accept(index);
 }
 
 // The grid is [copies, parts of one]. A block of the pool is `vectors` long.
@@ -41,10 +33,12 @@ __global__ void __launch_bounds__(kThreads) copy_blocks(uint4* pool, int64_t vec
 }  // namespace
 
 void launch(const BeginStep& op, const Launcher& launcher) {
-  const Batch& batch = op.batch;
-  launcher("BeginStep", begin_step, batch.sequences.rows, kThreads, 0, batch.sequences.as<BatchSequence>(),
-           op.slots.as<SlotState>(), batch.pages.as<int32_t>(), batch.token_ids.as<int32_t>(),
-           batch.positions.as<int32_t>(), batch.cache_rows.as<int32_t>());
+  launcher("BeginStep", begin_step, op.batch.sequences.rows, kThreads, 0, StepBeginning(op));
+}
+
+void launch(const Accept& op, const Launcher& launcher) {
+  const int rows = static_cast<int>(op.rows.rows);
+  launcher.early("Accept", accept, ceil_div(rows, kThreads), kThreads, 0, StepEnding(op), rows);
 }
 
 void launch(const CopyBlocks& op, const Launcher& launcher) {
@@ -56,6 +50,7 @@ void launch(const CopyBlocks& op, const Launcher& launcher) {
 
 void load_step_kernels() {
   load_kernel(begin_step);
+  load_kernel(accept);
   load_kernel(copy_blocks);
 }
 

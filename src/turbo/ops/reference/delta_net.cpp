@@ -23,16 +23,44 @@ std::vector<double> of_unit_length(std::vector<double> values) {
   return values;
 }
 
+using Rows = std::vector<float*>;  // a head's matrix
+
+// S = decay * S + key delta^T
+template <class Number>
+void update(const Rows& rows, int columns, double decay, const Number* key, const Number* delta) {
+  for (size_t row = 0; row < rows.size(); ++row) {
+    for (int column = 0; column < columns; ++column) {
+      rows[row][column] = static_cast<float>(decay * rows[row][column] + double{key[row]} * delta[column]);
+    }
+  }
+}
+
 // One token of one sequence.
 class Token {
  public:
-  Token(const DeltaNet& op, int sequence, int position, const float* input)
+  // `draft` counts the sequence's drafts from 0, and is negative for any other token.
+  Token(const DeltaNet& op, int sequence, int position, int draft, const float* input)
       : op_(op),
         shape_(op.shape),
         state_(op.state, op.batch.states),
         sequence_(sequence),
         position_(position),
+        draft_(draft),
         input_(input) {}
+
+  // Applies what the first of the last step's drafts saved.
+  void apply_saved(const Rows& rows, int head, int drafts) const {
+    for (int draft = 0; draft < drafts; ++draft) {
+      update(rows, shape_.value_dim, unit(shape_.decays_unit(head))[draft], unit(shape_.key_unit(head, draft)),
+             unit(shape_.delta_unit(head, draft)));
+    }
+  }
+
+  Rows stored_rows(int head) const {
+    Rows rows;
+    for (int row = 0; row < shape_.key_dim; ++row) rows.push_back(unit(shape_.row_unit(head, row)));
+    return rows;
+  }
 
   void run(float* out) const {
     for (int channel = 0; channel < shape_.channels(); ++channel) history(position_, channel) = input_[channel];
@@ -47,8 +75,10 @@ class Token {
   }
 
  private:
+  float* unit(int index) const { return state_.at(sequence_, index); }
+
   float& history(int position, int channel) const {
-    return state_.at(sequence_, shape_.history_unit(position, channel))[channel % kStateUnit];
+    return unit(shape_.history_unit(position, channel))[channel % kStateUnit];
   }
 
   std::vector<double> convolved(int first_channel, int count) const {
@@ -73,20 +103,28 @@ class Token {
     const double step = softplus(double{input_[shape_.decay(head)]} + op_.step_biases.as<float>()[head]);
     const double decay = std::exp(-std::exp(double{op_.log_rates.as<float>()[head]}) * step);
 
-    std::vector<float*> rows;
-    for (int row = 0; row < key_dim; ++row) {
-      rows.push_back(state_.at(sequence_, shape_.row_unit(head, row)));
-      if (position_ == 0) std::fill_n(rows.back(), shape_.value_dim, 0.0f);
+    Rows rows = stored_rows(head);
+    std::vector<std::vector<float>> copies;  // a draft works on these, brought up to its position
+    for (float*& row : rows) {
+      if (position_ == 0) std::fill_n(row, shape_.value_dim, 0.0f);
+      if (draft_ >= 0) row = copies.emplace_back(row, row + shape_.value_dim).data();
     }
-    std::vector<double> read(shape_.value_dim);
+    apply_saved(rows, head, draft_);
+
+    std::vector<double> delta(shape_.value_dim), read(shape_.value_dim);
     for (int column = 0; column < shape_.value_dim; ++column) {
       double recalled = 0;
       for (int row = 0; row < key_dim; ++row) recalled += key[row] * decay * rows[row][column];
-      const double delta = beta * (value[column] - recalled);
-      for (int row = 0; row < key_dim; ++row) {
-        rows[row][column] = static_cast<float>(decay * rows[row][column] + key[row] * delta);
-        read[column] += query[row] * rows[row][column];
-      }
+      delta[column] = beta * (value[column] - recalled);
+    }
+    update(rows, shape_.value_dim, decay, key.data(), delta.data());
+    if (draft_ >= 0) {
+      unit(shape_.decays_unit(head))[draft_] = static_cast<float>(decay);
+      std::copy(key.begin(), key.end(), unit(shape_.key_unit(head, draft_)));
+      std::copy(delta.begin(), delta.end(), unit(shape_.delta_unit(head, draft_)));
+    }
+    for (int column = 0; column < shape_.value_dim; ++column) {
+      for (int row = 0; row < key_dim; ++row) read[column] += query[row] * rows[row][column];
       read[column] /= std::sqrt(key_dim);
     }
     return read;
@@ -95,7 +133,7 @@ class Token {
   const DeltaNet& op_;
   const DeltaNetShape& shape_;
   StateUnits state_;
-  int sequence_, position_;
+  int sequence_, position_, draft_;
   const float* input_;
 };
 
@@ -108,9 +146,14 @@ void run(const DeltaNet& op) {
       float* out = op.out.row<float>(sequence.first_token + offset);
       if (sequence.slot == kPadding) {
         std::fill_n(out, op.out.columns, 0.0f);
-      } else {
-        Token(op, index, sequence.start + offset, op.inputs.row<float>(sequence.first_token + offset)).run(out);
+        continue;
       }
+      const Token token(op, index, sequence.start + offset, offset - (sequence.token_count - sequence.drafts),
+                        op.inputs.row<float>(sequence.first_token + offset));
+      for (int head = 0; offset == 0 && head < op.shape.value_heads; ++head) {
+        token.apply_saved(token.stored_rows(head), head, sequence.accepted);
+      }
+      token.run(out);
     }
   }
 }

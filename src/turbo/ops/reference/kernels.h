@@ -23,6 +23,7 @@ void run(const RopeAndCache& op);
 void run(const Attention& op);
 void run(const DeltaNet& op);
 void run(const Sample& op);
+void run(const Accept& op);
 void run(const CutPatches& op);
 void run(const AddAndNorm& op);
 void run(const PatchRope& op);

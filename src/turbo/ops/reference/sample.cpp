@@ -64,11 +64,23 @@ int32_t choose(const std::vector<float>& scores, const SampleRow& row, int32_t p
   return winner;
 }
 
+// The drafts that a row follows.
+std::vector<int32_t> drafts_before(const Sample& op, const SampleRow& row, const BatchSequence& sequence) {
+  const bool drafting = op.round != kNoRound;
+  const int32_t* first = drafting ? op.slots.row<SlotState>(sequence.slot)->drafts : op.token_ids.row<int32_t>(sequence.first_token + 1);
+  return {first, first + (drafting ? op.round : row.drafts)};
+}
+
 // `scores` are the logits below token_limit.
-void adjust(const Sample& op, const SampleRow& row, int32_t slot, int32_t position, std::vector<float>& scores) {
+void adjust(const Sample& op, const SampleRow& row, int32_t position, std::vector<float>& scores) {
   if (row.penalized()) {
-    const uint16_t* seen = op.counts.row<uint16_t>(slot);
-    for (int token = 0; token < op.token_limit; ++token) scores[token] = penalize(scores[token], seen[token], row);
+    const BatchSequence& sequence = *op.sequences.row<BatchSequence>(row.sequence);
+    const std::vector<int32_t> drafts = drafts_before(op, row, sequence);
+    for (int token = 0; token < op.token_limit; ++token) {
+      const uint16_t seen = op.counts.row<uint16_t>(sequence.slot)[token];
+      const int64_t count = (seen & kCountMask) + std::count(drafts.begin(), drafts.end(), token);
+      scores[token] = penalize(scores[token], (seen & kInPrompt) | std::min<int64_t>(count, kCountMask), row);
+    }
   }
   for (int32_t i = 0; i < row.bias_count; ++i) {
     const TokenBias& bias = *op.biases.row<TokenBias>(row.first_bias + i);
@@ -80,7 +92,7 @@ void adjust(const Sample& op, const SampleRow& row, int32_t slot, int32_t positi
   }
 }
 
-TokenLogprob sample_row(const Sample& op, int64_t index, int32_t slot, int32_t position) {
+TokenLogprob sample_row(const Sample& op, int64_t index, int32_t position) {
   const SampleRow& row = *op.rows.row<SampleRow>(index);
   const float* logits = op.logits.row<float>(index);
   const float* end = logits + op.logits.columns;
@@ -100,7 +112,7 @@ TokenLogprob sample_row(const Sample& op, int64_t index, int32_t slot, int32_t p
       op.best.row<TokenLogprob>(index)[i] = with_logprob(best[i].token);
     }
   }
-  adjust(op, row, slot, position, scores);
+  adjust(op, row, position, scores);
   return with_logprob(choose(scores, row, position));
 }
 
@@ -111,14 +123,8 @@ void run(const Sample& op) {
     const SampleRow& row = *op.rows.row<SampleRow>(index);
     if (row.sequence == kPadding) continue;
     const BatchSequence& sequence = *op.sequences.row<BatchSequence>(row.sequence);
-    const int32_t position = sequence.start + sequence.token_count;
-    const TokenLogprob chosen = sample_row(op, index, sequence.slot, position);
-    *op.chosen.row<TokenLogprob>(index) = chosen;
-    *op.slots.row<SlotState>(sequence.slot) = {position, std::max(chosen.token, 0)};
-    if (chosen.token >= 0 && row.penalized()) {
-      uint16_t& seen = op.counts.row<uint16_t>(sequence.slot)[chosen.token];
-      if ((seen & kCountMask) < kCountMask) ++seen;
-    }
+    const int32_t followed = op.round != kNoRound ? 2 : sequence.token_count - sequence.drafts + row.drafts;
+    *op.chosen.row<TokenLogprob>(index) = sample_row(op, index, sequence.start + followed);
   }
 }
 

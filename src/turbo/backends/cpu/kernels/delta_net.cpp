@@ -35,6 +35,10 @@ void scale_to_length(float* x, int count, float length) {
   for (int i = 0; i < count; i += kLanes) store(x + i, load(x + i) * factor);
 }
 
+TURBO_INLINE Floats updated(const float* state, Floats decay, Floats key, Floats delta) {
+  return multiply_add(key, delta, decay * load(state));
+}
+
 // Updates one strip of the state, and replaces its `values` with what the query reads there.
 void recur(const DeltaNetHead& head, const DeltaNetToken& token, const float* query, const float* key, int first,
            float* values) {
@@ -47,14 +51,16 @@ void recur(const DeltaNetHead& head, const DeltaNetToken& token, const float* qu
   }
   TURBO_UNROLL for (int i = 0; i < kStrip; ++i) {
     delta[i] = token.beta * (load(values + first + i * kLanes) - decay * recalled[i]);
+    if (token.update) store(token.update->delta + first + i * kLanes, delta[i]);
   }
   for (int row = 0; row < head.key_dim; ++row) {
-    float* state = head.rows[row] + first;
+    const float* state = head.rows[row] + first;
+    float* target = token.rows[row] + first;
     const Floats k = broadcast(key[row]), q = broadcast(query[row]);
     TURBO_UNROLL for (int i = 0; i < kStrip; ++i) {
-      const Floats updated = multiply_add(k, delta[i], decay * load(state + i * kLanes));
-      store(state + i * kLanes, updated);
-      read[i] = multiply_add(q, updated, read[i]);
+      const Floats next = updated(state + i * kLanes, decay, k, delta[i]);
+      store(target + i * kLanes, next);
+      read[i] = multiply_add(q, next, read[i]);
     }
   }
   TURBO_UNROLL for (int i = 0; i < kStrip; ++i) store(values + first + i * kLanes, read[i]);
@@ -69,12 +75,25 @@ void delta_net(const DeltaNetHead& head, const DeltaNetToken& token) {
   convolve(head, token.position, 2, head.value_dim, values);
   scale_to_length(query, head.key_dim, 1 / __builtin_sqrtf(head.key_dim));
   scale_to_length(key, head.key_dim, 1);
+  if (token.update) {
+    *token.update->decay = token.decay;
+    __builtin_memcpy(token.update->key, key, head.key_dim * sizeof(float));
+  }
   for (int first = 0; first < head.value_dim; first += kStrip * kLanes) recur(head, token, query, key, first, values);
 
   const float factor = 1 / __builtin_sqrtf(sum_of_squares(values, head.value_dim) / head.value_dim + head.epsilon);
   for (int i = 0; i < head.value_dim; i += kLanes) {
     const Floats gate = load(token.gate + i);
     store(token.out + i, load(values + i) * factor * load(head.norm + i) * (gate * sigmoid(gate)));
+  }
+}
+
+void delta_net_replay(const DeltaNetHead& head, const DeltaNetUpdate& update) {
+  const Floats decay = broadcast(*update.decay);
+  for (int row = 0; row < head.key_dim; ++row) {
+    float* state = head.rows[row];
+    const Floats key = broadcast(update.key[row]);
+    for (int i = 0; i < head.value_dim; i += kLanes) store(state + i, updated(state + i, decay, key, load(update.delta + i)));
   }
 }
 

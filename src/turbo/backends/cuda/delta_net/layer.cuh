@@ -66,6 +66,11 @@ class Head {
   __device__ bool has(int part) const { return 4 * lane_id() < (part == kValue ? shape_.value_dim : shape_.key_dim); }
   __device__ float* state_row(int row) const { return layer_.state.at(index_, shape_.row_unit(head_, row)); }
 
+  // What a draft saves.
+  __device__ float& saved_decay(int draft) const { return layer_.state.at(index_, shape_.decays_unit(head_))[draft]; }
+  __device__ float4& saved_key(int draft) const { return own_part(shape_.key_unit(head_, draft)); }
+  __device__ float4& saved_delta(int draft) const { return own_part(shape_.delta_unit(head_, draft)); }
+
   // Zeros before the sequence and after the step.
   __device__ float4 input(int part, int offset) const {
     if (!has(part) || offset >= sequence_.token_count || sequence_.start + offset < 0) return {};
@@ -120,6 +125,7 @@ class Head {
   }
 
  private:
+  __device__ float4& own_part(int unit) const { return reinterpret_cast<float4*>(layer_.state.at(index_, unit))[lane_id()]; }
   __device__ int channel(int part) const {
     const int key_head = head_ / shape_.group();
     return (part == kQuery ? shape_.query(key_head)
@@ -131,7 +137,7 @@ class Head {
     return layer_.inputs + int64_t{sequence_.first_token + offset} * shape_.input_width();
   }
   __device__ float4 four_inputs(int offset, int column) const {
-    return widened(__ldg(reinterpret_cast<const uint2*>(row(offset) + column)));
+    return widened(*reinterpret_cast<const uint2*>(row(offset) + column));
   }
   __device__ float4* history(int part, int offset) const {
     float* unit = layer_.state.at(index_, shape_.history_unit(sequence_.start + offset, channel(part)));
