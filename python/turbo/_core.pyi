@@ -72,6 +72,9 @@ class FeedForwardSpec:
 class LayerSpec:
     def __init__(self, mixer: AttentionSpec | DeltaNetSpec, feed_forward: FeedForwardSpec) -> None: ...
 
+class MtpSpec:
+    def __init__(self, input: ProjectionSpec, layer: LayerSpec, head: ProjectionSpec | None) -> None: ...
+
 class VisionLayerSpec:
     def __init__(
         self,
@@ -137,6 +140,7 @@ class ModelSpec:
         head: ProjectionSpec,
         layers: Sequence[LayerSpec],
         vision: VisionSpec | None = None,
+        mtp: MtpSpec | None = None,
         rope_sections: tuple[int, int] = (0, 0),
     ) -> None: ...
 

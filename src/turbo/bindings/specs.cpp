@@ -122,6 +122,10 @@ VisionSpec make_vision(const py::kwargs& fields) {
   return spec;
 }
 
+MtpSpec make_mtp(const ProjectionSpec& input, const LayerSpec& layer, const std::optional<ProjectionSpec>& head) {
+  return {input, layer, head};
+}
+
 ModelSpec make_model(const py::kwargs& fields) {
   ModelSpec spec;
   read(fields, "vocabulary", spec.vocabulary);
@@ -135,6 +139,7 @@ ModelSpec make_model(const py::kwargs& fields) {
   read(fields, "tied", spec.tied);
   read(fields, "head", spec.head);
   read(fields, "layers", spec.layers);
+  if (fields.contains("mtp")) read(fields, "mtp", spec.mtp);
   if (fields.contains("vision")) read(fields, "vision", spec.vision);
   if (fields.contains("rope_sections")) {
     std::pair<int, int> sections;
@@ -157,6 +162,7 @@ void bind_specs(py::module_& module) {
       .def(py::init(&make_feed_forward))
       .def_static("of_experts", &make_experts, "shared"_a);
   py::class_<LayerSpec>(module, "LayerSpec").def(py::init<MixerSpec, FeedForwardSpec>(), "mixer"_a, "feed_forward"_a);
+  py::class_<MtpSpec>(module, "MtpSpec").def(py::init(&make_mtp), "input"_a, "layer"_a, "head"_a);
   py::class_<VisionLayerSpec>(module, "VisionLayerSpec").def(py::init(&make_vision_layer));
   py::class_<ProjectorSpec>(module, "ProjectorSpec").def(py::init(&make_projector));
   py::class_<VisionSpec>(module, "VisionSpec").def(py::init(&make_vision));

@@ -38,8 +38,22 @@ std::vector<DeltaNetCase> delta_net_cases() {
       {"rates_beyond_fp16", {1, 2, 128, 32}, {{70}, {1}}, 37, 1, 14},
       {"mixed_decays", {1, 3, 128, 32}, {{130}, {1}}, 37, 1, 1},
       {"one_token_repeated", kOneHead, {{150}, {1}}, 37, 1, -6, true},
-      {"drafts", {2, 6, 128, 128, 3}, {{1, 1, 1}, {4, kPadding, 2}, {4, 1, 4}, {1, 3, 4}, {4, 0, 1}, {1, 1, 1}}, 37, 1, -3, false, {3, 0, 2, 1}},
-      {"most_drafts", {1, 2, 24, 40, kMaxDrafts}, {{70}, {8}, {8}, {5}, {1}, {8}, {2}}, 1, 1, -3, false, {7, 3, 0, 6, 1}},
+      {"drafts",
+       {2, 6, 128, 128, 3},
+       {{1, 1, 1}, {4, kPadding, 2}, {4, 1, 4}, {1, 3, 4}, {4, 0, 1}, {1, 1, 1}},
+       37,
+       1,
+       -3,
+       false,
+       {3, 0, 2, 1}},
+      {"most_drafts",
+       {1, 2, 24, 40, kMaxDrafts},
+       {{70}, {8}, {8}, {5}, {1}, {8}, {2}},
+       1,
+       1,
+       -3,
+       false,
+       {7, 3, 0, 6, 1}},
   };
 }
 
@@ -176,7 +190,9 @@ double DeltaNetCheck::run(Backend& backend) const {
   // The relative error of a read-out. In fp32, the roundings of a sum over the keys, of a token's few dozen other
   // operations, and of the state at each token add up in quadrature. The chunked form rounds eight operands to fp16.
   const int64_t tokens = inputs_.size() / shape.input_width();
-  const auto prefills = [&](const auto& counts) { return *std::max_element(counts.begin(), counts.end()) > 1 + shape.drafts; };
+  const auto prefills = [&](const auto& counts) {
+    return *std::max_element(counts.begin(), counts.end()) > 1 + shape.drafts;
+  };
   const bool chunked = act == DType::f16 && std::any_of(spec_.steps.begin(), spec_.steps.end(), prefills);
   const double deviation =
       chunked ? kUnitF16 * std::sqrt(8 / 3.0) : kUnitF32 * std::sqrt(shape.key_dim + 64.0 + tokens);

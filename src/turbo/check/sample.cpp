@@ -142,7 +142,8 @@ std::vector<Outcome> sample(Backend& backend, const std::vector<Draw>& draws, in
   std::vector<uint32_t> masks;
   std::vector<int32_t> token_ids;
   std::vector<SlotState> slots(count, {-1, -1});
-  const bool has_drafts = std::any_of(draws.begin(), draws.end(), [](const Draw& draw) { return !draw.drafts.empty(); });
+  const bool has_drafts =
+      std::any_of(draws.begin(), draws.end(), [](const Draw& draw) { return !draw.drafts.empty(); });
   for (int32_t index = 0; index < count; ++index) {
     const Draw& draw = draws[index];
     std::copy(draw.logits.begin(), draw.logits.end(), &logits[index * stride]);
@@ -181,7 +182,9 @@ std::vector<Outcome> sample(Backend& backend, const std::vector<Draw>& draws, in
                   rig.records("slots", slots),
                   rig.blank("counts", DType::u16, count, vocabulary),
                   rig.blank("chosen", DType::i32, count, kRecordColumns<TokenLogprob>),
-                  rig.blank("best", DType::i32, count, kMaxLogprobs * kRecordColumns<TokenLogprob>), rig.records("token_ids", token_ids), round};
+                  rig.blank("best", DType::i32, count, kMaxLogprobs * kRecordColumns<TokenLogprob>),
+                  rig.records("token_ids", token_ids),
+                  round};
   rig.write(op.counts, counts);
   rig.run(op);
   if (!has_drafts) rig.run(Accept{op.rows, op.chosen, op.sequences, op.token_ids, op.slots, op.counts, {}, {}, round});
@@ -209,9 +212,10 @@ std::vector<Outcome> sample(Backend& backend, const std::vector<Draw>& draws, in
 }
 
 std::string name_of(const SampleCase& spec) {
-  constexpr const char* kNames[] = {"greedy",    "temperature", "top_k", "top_p",    "min_p",
-                                    "penalties", "biases",      "masks", "logprobs", "everything", "drafts"};
-  return concat(kNames[static_cast<int>(spec.focus)], "_", spec.rows, "x", spec.token_limit, "_of_", spec.vocabulary, spec.round == kNoRound ? "" : concat("_round_", spec.round));
+  constexpr const char* kNames[] = {"greedy", "temperature", "top_k",    "top_p",      "min_p", "penalties",
+                                    "biases", "masks",       "logprobs", "everything", "drafts"};
+  return concat(kNames[static_cast<int>(spec.focus)], "_", spec.rows, "x", spec.token_limit, "_of_", spec.vocabulary,
+                spec.round == kNoRound ? "" : concat("_round_", spec.round));
 }
 
 std::vector<SampleCase> sample_cases() {
@@ -238,7 +242,8 @@ SampleCheck::SampleCheck(const SampleCase& spec) : spec_(spec) {
 }
 
 std::vector<Outcome> SampleCheck::compute(Backend& backend) const {
-  return sample(backend, draws_, spec_.token_limit, spec_.vocabulary % 2 == 0 && spec_.vocabulary < 100000 ? 3 : 0, spec_.round);
+  return sample(backend, draws_, spec_.token_limit, spec_.vocabulary % 2 == 0 && spec_.vocabulary < 100000 ? 3 : 0,
+                spec_.round);
 }
 
 double SampleCheck::run(Backend& backend) const {

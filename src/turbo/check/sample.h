@@ -26,7 +26,8 @@ OpLimits sample_limits(int64_t rows, int64_t vocabulary);
 
 // Runs one Sample op, whose rows, sequences and slots are each in a different order, and then Accept if no draw has
 // drafts. The rows of logits lie `gap` elements apart. In a round of drafting, each draw has that many drafts.
-std::vector<Outcome> sample(Backend& backend, const std::vector<Draw>& draws, int token_limit, int gap = 0, int round = kNoRound);
+std::vector<Outcome> sample(Backend& backend, const std::vector<Draw>& draws, int token_limit, int gap = 0,
+                            int round = kNoRound);
 
 // What the rows of a case vary.
 enum class Focus { greedy, temperature, top_k, top_p, min_p, penalties, biases, masks, logprobs, everything, drafts };

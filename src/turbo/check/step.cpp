@@ -39,7 +39,17 @@ std::string name_of(const StepCase& spec) {
 }
 
 std::vector<StepCase> step_cases() {
-  return {{1, {}}, {33, {}}, {300, {}}, {0, {2}}, {0, {64, 1, 65}}, {9, {255, 256, 257}}, {2, {2100, 3}}, {1, {}, 3}, {10, {}, kMaxDrafts}, {7, {}, 0, 0}, {7, {}, 0, kMaxDrafts - 1}};
+  return {{1, {}},
+          {33, {}},
+          {300, {}},
+          {0, {2}},
+          {0, {64, 1, 65}},
+          {9, {255, 256, 257}},
+          {2, {2100, 3}},
+          {1, {}, 3},
+          {10, {}, kMaxDrafts},
+          {7, {}, 0, 0},
+          {7, {}, 0, kMaxDrafts - 1}};
 }
 
 StepCheck::StepCheck(const StepCase& spec) : round_(spec.round) {
@@ -62,8 +72,8 @@ StepCheck::StepCheck(const StepCase& spec) : round_(spec.round) {
       continue;
     }
     const bool from_slot = i % 3 != 1;
-    sequences_.push_back(
-        {slots[i], first_token, counts[i], from_slot ? kFromSlot : random.below(kLongestHistory), first_page, i < spec.decoding ? counts[i] - 1 : 0});
+    sequences_.push_back({slots[i], first_token, counts[i], from_slot ? kFromSlot : random.below(kLongestHistory),
+                          first_page, i < spec.decoding ? counts[i] - 1 : 0});
     for (int token = 0; token < counts[i]; ++token) token_ids_.push_back(random.below(kVocabulary));
     if (from_slot) std::fill_n(&token_ids_[first_token], i % 2 == 0 ? 1 + sequences_.back().drafts : 1, kFromSlot);
     for (int page = 0; page * kPageTokens < kLongestHistory + counts[i]; ++page)

@@ -12,7 +12,7 @@ Batch make_batch(Rig& rig, const std::vector<BatchSequence>& sequences, const st
 struct StepCase {
   int decoding = 0;         // some of which are padding, and most of the rest go on from their slots
   std::vector<int> chunks;  // the token counts of the others
-  int drafts = 0;  // the most that a decoding one has; if any, padding tokens end the batch
+  int drafts = 0;           // the most that a decoding one has; if any, padding tokens end the batch
   int round = kNoRound;
 };
 

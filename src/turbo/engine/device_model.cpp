@@ -59,7 +59,7 @@ void DeviceModel::tune() {
   const StepShape largest{1, plan_.step_tokens, 0, 0, plan_.step_tokens};
   const Pass pass{collect, [](const Tensor&) {}, batch_of({*workspace_.tables, largest, plan_.state_blocks}, largest),
                   *cache_, workspace_.activations()};
-  decoder_.head(pass, decoder_.forward(pass), {}, own_logits(plan_.max_batch_size));
+  decoder_.head(pass, decoder_.forward(pass).first_rows(plan_.max_batch_size), {}, own_logits(plan_.max_batch_size));
   backend_.tune(products);
 }
 
@@ -117,11 +117,12 @@ void DeviceModel::enqueue(const StepShape& shape) {
   if (shard_.rank == 0) {
     const Tensor masks = workspace_.masks->view(DType::i32, shape.samples, mask_words(token_limit_));
     pass_.run(Sample{workspace_.logits->first_rows(shape.samples), token_limit_, tables.sample_rows, tables.biases,
-                     masks, tables.sequences, *workspace_.slots, *workspace_.counts,
-                     chosen, workspace_.best->first_rows(shape.samples), tables.token_ids});
+                     masks, tables.sequences, *workspace_.slots, *workspace_.counts, chosen,
+                     workspace_.best->first_rows(shape.samples), tables.token_ids});
   }
   if (communicator_) communicator_->broadcast(chosen, backend_.stream());
-  pass_.run(Accept{tables.sample_rows, chosen, tables.sequences, tables.token_ids, *workspace_.slots, *workspace_.counts});
+  pass_.run(
+      Accept{tables.sample_rows, chosen, tables.sequences, tables.token_ids, *workspace_.slots, *workspace_.counts});
 }
 
 Tensor DeviceModel::own_logits(int64_t rows) const {

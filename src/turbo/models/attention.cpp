@@ -60,23 +60,32 @@ class AttentionMixer : public Sublayer {
   }
 
   void add_to(const Tensor& residual, const Tensor& x, const Pass& pass) const override {
-    const Tensor inputs = table_in(pass.activations.inner, x.rows, qkv_width() + gate_width_);
-    const Tensor qkv = inputs.slice_columns(0, qkv_width());
+    const Tensor inputs = project(x, pass);
     const Tensor gate = gate_width_ > 0 ? inputs.slice_columns(qkv_width(), gate_width_) : Tensor{};
     const Tensor attended = table_after(inputs, pass.activations.inner, out_width());
-    const Tensor queries = table_in(pass.activations.queries, x.rows, heads_ * stored_dim_);
-    const KvCache cache{pass.cache.slice_columns(page_columns_.first, page_columns_.count), kv_heads_, head_dim_,
-                        stored_dim_, kv_bits_};
     const float scale = 1 / std::sqrt(static_cast<float>(head_dim_));
-
-    inputs_.run(pass, x, Epilogue::store, inputs);
-    const RopeAndCache rope{qkv,         heads_,     *q_norm_, *k_norm_, epsilon_,      rope_frequencies_,
-                            rope_scale_, pass.batch, cache,    queries,  rope_sections_};
-    pass.run(Attention{rope, scale, window_, gate, attended});
+    pass.run(Attention{rope_and_cache(inputs, pass), scale, window_, gate, attended});
     output_.add_to(residual, attended, pass);
   }
 
+  void remember(const Tensor& x, const Pass& pass) const override { pass.run(rope_and_cache(project(x, pass), pass)); }
+
  private:
+  Tensor project(const Tensor& x, const Pass& pass) const {
+    const Tensor inputs = table_in(pass.activations.inner, x.rows, qkv_width() + gate_width_);
+    inputs_.run(pass, x, Epilogue::store, inputs);
+    return inputs;
+  }
+
+  RopeAndCache rope_and_cache(const Tensor& inputs, const Pass& pass) const {
+    const Tensor qkv = inputs.slice_columns(0, qkv_width());
+    const Tensor queries = table_in(pass.activations.queries, inputs.rows, heads_ * stored_dim_);
+    const KvCache cache{pass.cache.slice_columns(page_columns_.first, page_columns_.count), kv_heads_, head_dim_,
+                        stored_dim_, kv_bits_};
+    return {qkv,         heads_,     *q_norm_, *k_norm_, epsilon_,      rope_frequencies_,
+            rope_scale_, pass.batch, cache,    queries,  rope_sections_};
+  }
+
   int qkv_width() const { return (heads_ + 2 * kv_heads_) * head_dim_; }
   int out_width() const { return heads_ * head_dim_; }
 

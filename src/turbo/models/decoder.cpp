@@ -1,9 +1,6 @@
 #include "turbo/models/decoder.h"
 
 #include "turbo/core/error.h"
-#include "turbo/models/attention.h"
-#include "turbo/models/delta_net.h"
-#include "turbo/models/feed_forward.h"
 
 namespace turbo {
 namespace {
@@ -14,12 +11,6 @@ const Kind* first_mixer(const ModelSpec& spec) {
     if (const Kind* mixer = std::get_if<Kind>(&layer.mixer)) return mixer;
   }
   return nullptr;
-}
-
-std::unique_ptr<Sublayer> build_mixer(Builder& builder, const std::string& layer, const MixerSpec& mixer) {
-  if (const auto* spec = std::get_if<DeltaNetSpec>(&mixer))
-    return build_delta_net(builder, layer + ".delta_net", *spec);
-  return build_attention(builder, layer + ".attention", std::get<AttentionSpec>(mixer));
 }
 
 void validate_ranks(const ModelSpec& spec, int ranks) {
@@ -41,13 +32,13 @@ void validate_ranks(const ModelSpec& spec, int ranks) {
 }  // namespace
 
 bool divides_among(const ModelSpec& spec, int ranks) {
-  return ranks <= spec.vocabulary && std::all_of(spec.layers.begin(), spec.layers.end(), [&](const LayerSpec& layer) {
-           const auto divides = [ranks](const auto& part) { return divides_among(part, ranks); };
-           return std::visit(divides, layer.mixer) && divides_among(layer.feed_forward, ranks);
-         });
+  const auto divides = [ranks](const LayerSpec& layer) { return divides_among(layer, ranks); };
+  return ranks <= spec.vocabulary && std::all_of(spec.layers.begin(), spec.layers.end(), divides) &&
+         (!spec.mtp || divides(spec.mtp->layer));
 }
 
-Decoder::Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint, WeightStore& weights, int kv_bits)
+Decoder::Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint, WeightStore& weights, int kv_bits,
+                 int drafts)
     : epsilon_(spec.norm_epsilon) {
   validate(spec);
   validate_ranks(spec, shard.count);
@@ -55,7 +46,7 @@ Decoder::Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint,
   needs_.logit_columns = ceil_div(spec.vocabulary, shard.count);
   needs_.limits.vocabulary = spec.vocabulary;
   rope_frequencies_ = weights.constant("rope frequencies", spec.rope.frequencies);
-  Builder builder{spec, shard, footprint, weights, needs_, *rope_frequencies_, kv_bits};
+  Builder builder{spec, shard, footprint, weights, needs_, *rope_frequencies_, kv_bits, drafts};
   const auto token_table = [&](const char* name, const ProjectionSpec& table, Range tokens, bool looked_up = false) {
     StoredMatrix matrix = by_output(name, table, spec.vocabulary, spec.hidden, tokens);
     matrix.looked_up = looked_up;
@@ -64,41 +55,46 @@ Decoder::Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint,
   const ProjectionSpec embedding{spec.embedding, false, ""};
 
   embedding_ = token_table("embedding", embedding, {0, spec.vocabulary}, !spec.tied);
-  for (const LayerSpec& layer : spec.layers) {
-    const std::string name = concat("layers.", layers_.size());
-    layers_.push_back({weights.norm_weight(name + ".mixer_norm.weight", spec.hidden),
-                       build_mixer(builder, name, layer.mixer),
-                       weights.norm_weight(name + ".feed_forward_norm.weight", spec.hidden),
-                       build_feed_forward(builder, name + ".feed_forward", layer.feed_forward)});
-  }
+  for (const LayerSpec& layer : spec.layers) layers_.emplace_back(builder, concat("layers.", layers_.size()), layer);
   norm_ = weights.norm_weight("norm.weight", spec.hidden);
   if (!spec.tied) {
     head_ = token_table("head", spec.head, share_of(spec.vocabulary, shard));
   } else if (shard.count > 1) {
     head_ = token_table("embedding", embedding, share_of(spec.vocabulary, shard));
   }
+  if (spec.mtp) mtp_.emplace(builder);
   if (spec.vision) vision_.emplace(builder);
 }
 
 Tensor Decoder::forward(const Pass& pass) const {
   const Tensor& ids = pass.batch.token_ids;
   const Tensor residual = pass.activations.residual.first_rows(ids.rows);
-  const Tensor normed = pass.activations.normed.first_rows(ids.rows);
-
   pass.run(Embed{&embedding_->first_matrix(), ids, residual});
-  for (const Layer& layer : layers_) {
-    pass.run(RmsNorm{residual, {}, *layer.mixer_norm, epsilon_, normed});
-    layer.mixer->add_to(residual, normed, pass);
-    pass.run(RmsNorm{residual, {}, *layer.feed_forward_norm, epsilon_, normed});
-    layer.feed_forward->add_to(residual, normed, pass);
-  }
+  for (const Layer& layer : layers_) layer.add_to(residual, pass);
   return residual;
 }
 
 void Decoder::head(const Pass& pass, const Tensor& states, const Tensor& rows, const Tensor& logits) const {
-  const Tensor normed = pass.activations.normed.first_rows(logits.rows);
-  pass.run(RmsNorm{states, rows, *norm_, epsilon_, normed});
-  (head_ ? head_ : embedding_)->run(pass, normed, Epilogue::store, logits);
+  output().run(pass, normed(pass, states, rows), Epilogue::store, logits);
+}
+
+void Decoder::remember_for_drafts(const Pass& pass, const Tensor& next_ids) const {
+  mtp_->take(pass, normed(pass, pass.activations.residual.first_rows(next_ids.rows), {}));
+  mtp_->remember(pass, embedding_->first_matrix(), next_ids);
+}
+
+void Decoder::begin_drafts(const Pass& pass, const Tensor& rows) const {
+  mtp_->take(pass, normed(pass, pass.activations.residual, rows));
+}
+
+void Decoder::draft(const Pass& pass, const Tensor& logits) const {
+  mtp_->predict(pass, embedding_->first_matrix(), output(), logits);
+}
+
+Tensor Decoder::normed(const Pass& pass, const Tensor& states, const Tensor& rows) const {
+  const Tensor out = pass.activations.normed.first_rows(rows ? rows.rows : states.rows);
+  pass.run(RmsNorm{states, rows, *norm_, epsilon_, out});
+  return out;
 }
 
 }  // namespace turbo

@@ -1,10 +1,10 @@
 // One rank's share of a decoder: an embedding, layers of (mixer, feed-forward), and a head.
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <vector>
 
+#include "turbo/models/mtp.h"
 #include "turbo/models/projection.h"
 #include "turbo/models/vision.h"
 
@@ -16,7 +16,9 @@ bool divides_among(const ModelSpec& spec, int ranks);
 class Decoder {
  public:
   // Throws ModelError for a spec that cannot run, or cannot be cut for that many ranks.
-  Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint, WeightStore& weights, int kv_bits = 16);
+  // `drafts` is the most that a step verifies for a sequence.
+  Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint, WeightStore& weights, int kv_bits = 16,
+          int drafts = 0);
 
   const Needs& needs() const { return needs_; }
   // What makes embeddings of images, or null if the model takes none.
@@ -28,13 +30,17 @@ class Decoder {
   // logits[i] comes from states[rows[i]], or from states[i] if there are no `rows`.
   void head(const Pass& pass, const Tensor& states, const Tensor& rows, const Tensor& logits) const;
 
+  // The rest is for a model with an MTP head, after `forward`, whose states it leaves as they are.
+  // Adds the batch to the head's cache. `next_ids`, [tokens, 1] i32, are the tokens that follow the batch's.
+  void remember_for_drafts(const Pass& pass, const Tensor& next_ids) const;
+  // Each sequence of the first round's batch goes on from the token that `rows` names.
+  void begin_drafts(const Pass& pass, const Tensor& rows) const;
+  // A round, whose batch BeginStep has made. The logits are cut as the head's are.
+  void draft(const Pass& pass, const Tensor& logits) const;
+
  private:
-  struct Layer {
-    Buffer mixer_norm;
-    std::unique_ptr<Sublayer> mixer;
-    Buffer feed_forward_norm;
-    std::unique_ptr<Sublayer> feed_forward;
-  };
+  Tensor normed(const Pass& pass, const Tensor& states, const Tensor& rows) const;
+  const Projection& output() const { return head_ ? *head_ : *embedding_; }
 
   Needs needs_;
   float epsilon_;
@@ -42,6 +48,7 @@ class Decoder {
   std::optional<Projection> embedding_, head_;  // every rank holds the whole embedding, and a lone one no tied head
   std::vector<Layer> layers_;
   Buffer norm_;
+  std::optional<Mtp> mtp_;
   std::optional<VisionEncoder> vision_;
 };
 

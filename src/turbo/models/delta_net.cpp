@@ -50,6 +50,7 @@ class DeltaNetMixer : public Sublayer {
         log_rates_(builder.weights.columns_of(name + ".log_rate.weight", 1, spec.shape.value_heads, {share.heads})),
         step_biases_(builder.weights.columns_of(name + ".step_bias.weight", 1, spec.shape.value_heads, {share.heads})),
         norm_(builder.weights.norm_weight(name + ".norm.weight", shape_.value_dim)) {
+    shape_.drafts = builder.drafts;
     Needs& needs = builder.needs;
     needs.state_units += shape_.state_units();
     raise_to(needs.inner_width, shape_.input_width());

@@ -139,6 +139,17 @@ void validate_vision(const VisionSpec& spec, int decoder_hidden) {
                  {decoder_hidden, projector.width != 0 ? projector.width : spec.merged_width(), projector.down.format});
 }
 
+void validate_mtp(const MtpSpec& spec, const ModelSpec& model) {
+  validate_shape("each half of mtp.input", {model.hidden, model.hidden, spec.input.format});
+  require<ModelError>(!spec.input.bias && spec.input.column_order.empty(),
+                      "mtp.input: expected no bias and no column order");
+  require<ModelError>(std::holds_alternative<AttentionSpec>(spec.layer.mixer),
+                      "mtp.layer: expected attention, found DeltaNet");
+  validate_mixer("mtp.layer", spec.layer.mixer, model);
+  validate_feed_forward("mtp.layer.feed_forward", spec.layer.feed_forward, model);
+  if (spec.head) validate_shape("mtp.head", {model.vocabulary, model.hidden, spec.head->format});
+}
+
 }  // namespace
 
 std::vector<MixerMatrix> matrices_of(MixerSpec& mixer, int hidden) {
@@ -187,6 +198,7 @@ void validate(const ModelSpec& spec) {
     validate_mixer(concat("layers.", index), spec.layers[index].mixer, spec);
     validate_feed_forward(concat("layers.", index, ".feed_forward"), spec.layers[index].feed_forward, spec);
   }
+  if (spec.mtp) validate_mtp(*spec.mtp, spec);
   if (spec.vision) validate_vision(*spec.vision, spec.hidden);
   // The cache's blocks are pages of keys and values.
   const auto attends = [](const LayerSpec& layer) { return std::holds_alternative<AttentionSpec>(layer.mixer); };

@@ -53,6 +53,13 @@ struct LayerSpec {
   FeedForwardSpec feed_forward;
 };
 
+// A multi-token-prediction head, which drafts: see mtp.h.
+struct MtpSpec {
+  ProjectionSpec input;  // [hidden, 2 * hidden]: of a token's embedding, and then of the decoder's state
+  LayerSpec layer;       // with attention
+  std::optional<ProjectionSpec> head{};  // a smaller copy of the model's
+};
+
 struct RopeSpec {
   std::vector<float> frequencies;  // one for each pair of turned dimensions
   float scale = 1;                 // of cos and sin (YaRN)
@@ -71,6 +78,7 @@ struct ModelSpec {
   ProjectionSpec head;
   std::vector<LayerSpec> layers;
   std::optional<VisionSpec> vision{};
+  std::optional<MtpSpec> mtp{};
 };
 
 // One of a mixer's matrices.

@@ -16,6 +16,7 @@ struct Needs {
   int64_t inner_width = 0;
   int64_t query_width = 0;
   int64_t gathered_width = 0;
+  int64_t drafting_width = 0;
   int64_t logit_columns = 0;  // the most of the vocabulary that any rank computes
   int64_t page_elements = 0;  // fp16 values in a page of the cache, over all layers
   int64_t state_units = 0;    // in one sequence's recurrent state, over all layers; the same on every rank
@@ -32,6 +33,7 @@ struct Builder {
   Needs& needs;
   Tensor rope_frequencies;
   int kv_bits = 16;
+  int drafts = 0;  // the most that a step verifies for a sequence
 };
 
 // Buffers that all layers share. Each has a row for every token of the largest step.
@@ -41,6 +43,7 @@ struct Activations {
   Tensor inner;     // act: a sublayer's own
   Tensor queries;   // act: likewise
   Tensor gathered;  // act: a projection's reordered input
+  Tensor drafting{};  // [tokens, hidden] f32: the MTP head's residual
 };
 
 // The start of one of those buffers, as a contiguous table.
@@ -62,6 +65,8 @@ class Sublayer {
   virtual ~Sublayer() = default;
   // residual += f(x), for x [tokens, hidden] act.
   virtual void add_to(const Tensor& residual, const Tensor& x, const Pass& pass) const = 0;
+  // Leaves in the pages what `add_to` would, and computes no output.
+  virtual void remember(const Tensor& /*x*/, const Pass&) const {}
 };
 
 }  // namespace turbo

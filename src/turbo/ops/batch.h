@@ -22,9 +22,9 @@ inline constexpr int kNoRound = -1;
 
 // What a running sequence carries from one step to the next on the device.
 struct SlotState {
-  int32_t length;      // tokens in the cache
-  int32_t next_token;  // sampled, and not yet in the cache
-  int32_t accepted = 0;  // of the drafts that its last step verified
+  int32_t length;                   // tokens in the cache
+  int32_t next_token;               // sampled, and not yet in the cache
+  int32_t accepted = 0;             // of the drafts that its last step verified
   int32_t drafts[kMaxDrafts] = {};  // the model's own, to follow next_token
 
   TURBO_HOST_DEVICE int32_t token(int offset) const { return offset == 0 ? next_token : drafts[offset - 1]; }
@@ -34,9 +34,9 @@ struct BatchSequence {
   int32_t slot;         // or kPadding, with one token of id 0
   int32_t first_token;  // where its tokens begin in the batch
   int32_t token_count;
-  int32_t start;       // the position of its first token, or kFromSlot until BeginStep has run
-  int32_t first_page;  // where its page table begins in `Batch::pages`
-  int32_t drafts = 0;  // all tokens of a decoding sequence but its first are drafts
+  int32_t start;         // the position of its first token, or kFromSlot until BeginStep has run
+  int32_t first_page;    // where its page table begins in `Batch::pages`
+  int32_t drafts = 0;    // all tokens of a decoding sequence but its first are drafts
   int32_t accepted = 0;  // the slot's, once BeginStep has taken `start` from there
 };
 

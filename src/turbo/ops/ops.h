@@ -159,7 +159,8 @@ struct DeltaNet {
 };
 
 // Picks the token that follows each row's sequence, less the drafts that the row does not follow. Those that it follows
-// count as generated. In a round of drafting it picks the token for position start + 2, after the slot's earlier drafts.
+// count as generated. In a round of drafting it picks the token for position start + 2, after the slot's earlier
+// drafts.
 //
 // Logprobs are the model's own: the log-softmax of the whole row as given, which must be finite. For the choice, ids
 // from token_limit on and those that the row's mask lacks are dropped, then come `penalize` and the biases.

@@ -13,7 +13,7 @@ inline constexpr int kMaxTokenBiases = 2048;  // a row
 // In place of a sampled id.
 inline constexpr int32_t kNotFinite = -1;       // the model's logits held a NaN or an infinity
 inline constexpr int32_t kNothingAllowed = -2;  // every token was banned
-inline constexpr int32_t kRejected = -3;  // the row follows a draft that was not accepted
+inline constexpr int32_t kRejected = -3;        // the row follows a draft that was not accepted
 
 // A token's entry in a slot's counts: whether the prompt holds it, and how often it was generated (saturating).
 inline constexpr uint16_t kInPrompt = 0x8000;
@@ -50,8 +50,8 @@ struct SampleRow {
   uint32_t seed_high;
   int32_t first_bias;  // in Sample::biases
   int32_t bias_count;
-  int32_t logprobs;  // how many of the best tokens to report
-  int32_t mask;      // its row of Sample::masks, or kNoMask
+  int32_t logprobs;    // how many of the best tokens to report
+  int32_t mask;        // its row of Sample::masks, or kNoMask
   int32_t drafts = 0;  // it follows this many of its sequence's drafts
 
   // Only then are the slot's counts read and advanced.

@@ -78,15 +78,17 @@ std::vector<Use> uses(const DeltaNet& op) {
 }
 
 std::vector<Use> uses(const Sample& op) {
-  return {{"logits", op.logits, kWrite}, {"rows", op.rows, kRead},           {"biases", op.biases, kRead},
-          {"masks", op.masks, kRead},    {"sequences", op.sequences, kRead}, {"slots", op.slots, kRead},
-          {"counts", op.counts, kRead}, {"chosen", op.chosen, kWrite},      {"best", op.best, kWrite}, {"token_ids", op.token_ids, kRead}};
+  return {{"logits", op.logits, kWrite},     {"rows", op.rows, kRead},           {"biases", op.biases, kRead},
+          {"masks", op.masks, kRead},        {"sequences", op.sequences, kRead}, {"slots", op.slots, kRead},
+          {"counts", op.counts, kRead},      {"chosen", op.chosen, kWrite},      {"best", op.best, kWrite},
+          {"token_ids", op.token_ids, kRead}};
 }
 
 std::vector<Use> uses(const Accept& op) {
-  return {{"rows", op.rows, kRead}, {"chosen", op.chosen, kWrite}, {"sequences", op.sequences, kRead},
-          {"token_ids", op.token_ids, kRead}, {"slots", op.slots, kWrite}, {"counts", op.counts, kWrite},
-          {"next_ids", op.next_ids, kWrite}, {"last_tokens", op.last_tokens, kWrite}};
+  return {{"rows", op.rows, kRead},           {"chosen", op.chosen, kWrite},
+          {"sequences", op.sequences, kRead}, {"token_ids", op.token_ids, kRead},
+          {"slots", op.slots, kWrite},        {"counts", op.counts, kWrite},
+          {"next_ids", op.next_ids, kWrite},  {"last_tokens", op.last_tokens, kWrite}};
 }
 
 std::vector<Use> uses(const CutPatches& op) {
@@ -121,10 +123,9 @@ std::vector<Use> uses(const PatchAttention& op) {
 }  // namespace
 
 const char* name_of(const Op& op) {
-  constexpr const char* kNames[] = {"BeginStep",     "CopyBlocks", "Embed",      "RmsNorm",
-                                    "GatherColumns", "Linear",     "MixExperts", "Scale",
-                                    "RopeAndCache",  "Attention",  "DeltaNet",   "Sample", "Accept",
-                                    "CutPatches",    "AddAndNorm", "PatchRope",  "PatchAttention"};
+  constexpr const char* kNames[] = {"BeginStep",  "CopyBlocks", "Embed",        "RmsNorm",   "GatherColumns", "Linear",
+                                    "MixExperts", "Scale",      "RopeAndCache", "Attention", "DeltaNet",      "Sample",
+                                    "Accept",     "CutPatches", "AddAndNorm",   "PatchRope", "PatchAttention"};
   static_assert(std::size(kNames) == std::variant_size_v<Op>);
   return kNames[op.index()];
 }

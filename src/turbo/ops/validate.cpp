@@ -149,7 +149,8 @@ class Validator {
       multiple_of_8("size of head", dim);
       within("dimensions a head", dim, kMaxDeltaNetDim);
     }
-    within("tokens a decoding sequence, for the room in its state", op.batch.width, std::min(shape.drafts, kMaxDrafts) + 1);
+    within("tokens a decoding sequence, for the room in its state", op.batch.width,
+           std::min(shape.drafts, kMaxDrafts) + 1);
     tensor("inputs", op.inputs, act_, tokens, shape.input_width());
     tensor("convolution", op.convolution, DType::f32, kConvolutionTaps, shape.channels());
     tensor("log_rates", op.log_rates, DType::f32, 1, shape.value_heads);

@@ -78,8 +78,8 @@ TEST_P(KernelCheck, AWrongKernelRefusesTheModelBeforeAWeightIsRead) {
 TEST_P(KernelCheck, OpsThatTheModelDoesNotUseAreLeftOut) {
   WrongKernel none{""};
   start(spec_with(kDense), none);
-  EXPECT_EQ(none.ops_run,
-            (std::set<std::string>{"Accept", "Attention", "BeginStep", "Embed", "Linear", "RmsNorm", "RopeAndCache", "Sample"}));
+  EXPECT_EQ(none.ops_run, (std::set<std::string>{"Accept", "Attention", "BeginStep", "Embed", "Linear", "RmsNorm",
+                                                 "RopeAndCache", "Sample"}));
 }
 
 TEST_P(KernelCheck, AFailureAtEachOfItsAllocationsIsThrownAndNothingStaysHeld) {

@@ -119,7 +119,8 @@ TEST(DeltaNetDrafts, ThoseThatAreRightGiveWhatPlainStepsDo) {
   const std::vector<int> standing = {9, 4, 1, 2, 1, 3, 3, 4};
   std::vector<std::vector<int>> steps;
   for (const int count : counts) steps.push_back({count});
-  const DeltaNetCheck plain({"", {2, 4, 24, 72}, {{27}}}), drafted({"", {2, 4, 24, 72, 3}, steps, 5, 1, -3, false, right});
+  const DeltaNetCheck plain({"", {2, 4, 24, 72}, {{27}}}),
+      drafted({"", {2, 4, 24, 72, 3}, steps, 5, 1, -3, false, right});
   for (const BackendKind kind : {BackendKind::reference, BackendKind::cpu}) {
     const std::vector<float> all = drafted.compute(*open_prepared(kind, drafted.limits()));
     std::vector<float> found;

@@ -134,7 +134,8 @@ void sample_row(const Kernels& kernels, const Sample& op, int64_t index, float* 
   const double log_total = std::log(kernels.sum_exp(logits, op.logits.columns, largest));
   const auto logprob = [&](int32_t token) { return static_cast<float>(double{logits[token]} - largest - log_total); };
 
-  const int32_t token = std::isnan(log_total) ? kNotFinite : choose(kernels, op, row, SampleSites(op).of(row), logits, scratch);
+  const int32_t token =
+      std::isnan(log_total) ? kNotFinite : choose(kernels, op, row, SampleSites(op).of(row), logits, scratch);
   op.chosen.as<TokenLogprob>()[index] = {token, token < 0 ? 0 : logprob(token)};
   if (token != kNotFinite && row.logprobs > 0) {
     TokenLogprob* best = op.best.row<TokenLogprob>(index);

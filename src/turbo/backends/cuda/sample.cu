@@ -130,8 +130,8 @@ struct Row {
   int token_limit, groups;
   const float* logits;
   const TokenBias* biases;
-  const uint32_t* mask;  // or null
-  const uint16_t* counts;      // null unless the row is penalized
+  const uint32_t* mask;    // or null
+  const uint16_t* counts;  // null unless the row is penalized
   Summary* summaries;
 };
 
@@ -354,7 +354,7 @@ void launch(const Sample& op, const Launcher& launcher) {
                       op.best.as<TokenLogprob>(),
                       reinterpret_cast<Summary*>(launcher.scratch)};
   launcher.early("Sample", summarize_groups, dim3(ceil_div(groups * kWarp, kSummaryThreads), rows), kSummaryThreads, 0,
-           tables);
+                 tables);
   launcher.early("Sample", sample_rows, rows, kRowThreads, 0, tables);
 }
 

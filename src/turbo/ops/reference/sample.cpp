@@ -67,7 +67,8 @@ int32_t choose(const std::vector<float>& scores, const SampleRow& row, int32_t p
 // The drafts that a row follows.
 std::vector<int32_t> drafts_before(const Sample& op, const SampleRow& row, const BatchSequence& sequence) {
   const bool drafting = op.round != kNoRound;
-  const int32_t* first = drafting ? op.slots.row<SlotState>(sequence.slot)->drafts : op.token_ids.row<int32_t>(sequence.first_token + 1);
+  const int32_t* first =
+      drafting ? op.slots.row<SlotState>(sequence.slot)->drafts : op.token_ids.row<int32_t>(sequence.first_token + 1);
   return {first, first + (drafting ? op.round : row.drafts)};
 }
 

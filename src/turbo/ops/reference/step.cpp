@@ -49,7 +49,8 @@ void run(const Accept& op) {
     }
     const int32_t followed = sequence.token_count - sequence.drafts + row.drafts;
     const int32_t last = sequence.first_token + followed - 1;
-    stands = row.drafts == 0 || (stands && op.token_ids.as<int32_t>()[last] == op.chosen.row<TokenLogprob>(index - 1)->token);
+    stands = row.drafts == 0 ||
+             (stands && op.token_ids.as<int32_t>()[last] == op.chosen.row<TokenLogprob>(index - 1)->token);
     if (!stands) {
       chosen = kRejected;
       continue;

@@ -93,7 +93,8 @@ void delta_net_replay(const DeltaNetHead& head, const DeltaNetUpdate& update) {
   for (int row = 0; row < head.key_dim; ++row) {
     float* state = head.rows[row];
     const Floats key = broadcast(update.key[row]);
-    for (int i = 0; i < head.value_dim; i += kLanes) store(state + i, updated(state + i, decay, key, load(update.delta + i)));
+    for (int i = 0; i < head.value_dim; i += kLanes)
+      store(state + i, updated(state + i, decay, key, load(update.delta + i)));
   }
 }
 

@@ -6,7 +6,15 @@
 namespace turbo::cpu::TURBO_KERNEL_ISA {
 
 Kernels kernels() {
-  return {TURBO_NAME_OF(TURBO_KERNEL_ISA), linear, attend, largest, sum_exp, weigh, delta_net, delta_net_replay, sigmoid_gate};
+  return {TURBO_NAME_OF(TURBO_KERNEL_ISA),
+          linear,
+          attend,
+          largest,
+          sum_exp,
+          weigh,
+          delta_net,
+          delta_net_replay,
+          sigmoid_gate};
 }
 
 }  // namespace turbo::cpu::TURBO_KERNEL_ISA

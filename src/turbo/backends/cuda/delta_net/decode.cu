@@ -68,8 +68,12 @@ class State {
   }
 
  private:
-  __device__ float4* row(int i) const { return reinterpret_cast<float4*>(__shfl_sync(kAllLanes, found_, i)) + lane_id(); }
-  __device__ float element(const Vector& vector, int i) const { return reinterpret_cast<const float*>(vector)[first_row_ + i]; }
+  __device__ float4* row(int i) const {
+    return reinterpret_cast<float4*>(__shfl_sync(kAllLanes, found_, i)) + lane_id();
+  }
+  __device__ float element(const Vector& vector, int i) const {
+    return reinterpret_cast<const float*>(vector)[first_row_ + i];
+  }
 
   float4 rows_[kRows];
   uintptr_t found_;
@@ -162,8 +166,9 @@ __global__ void __launch_bounds__(kThreads, 2) recur(const Layer layer, int widt
 void launch(const DeltaNet& op, const Launcher& launcher) {
   static_assert(kMaxDrafts < delta_net::kWarps);  // a warp writes each token's output
   if (op.batch.decoding > 0) {
-    launcher.early("DeltaNet's decode", delta_net::recur, dim3(op.shape.value_heads, op.batch.decoding), delta_net::kThreads,
-             delta_net::shared_bytes(op.batch.width, op.shape.drafts), delta_net::Layer(op), op.batch.width);
+    launcher.early("DeltaNet's decode", delta_net::recur, dim3(op.shape.value_heads, op.batch.decoding),
+                   delta_net::kThreads, delta_net::shared_bytes(op.batch.width, op.shape.drafts), delta_net::Layer(op),
+                   op.batch.width);
   }
   if (op.batch.decoding < op.batch.sequences.rows) delta_net::launch_prefill(op, launcher);
 }

@@ -125,7 +125,9 @@ class Head {
   }
 
  private:
-  __device__ float4& own_part(int unit) const { return reinterpret_cast<float4*>(layer_.state.at(index_, unit))[lane_id()]; }
+  __device__ float4& own_part(int unit) const {
+    return reinterpret_cast<float4*>(layer_.state.at(index_, unit))[lane_id()];
+  }
   __device__ int channel(int part) const {
     const int key_head = head_ / shape_.group();
     return (part == kQuery ? shape_.query(key_head)
