@@ -39,7 +39,8 @@ class Decoder {
                rig_.floats("counts", DType::f16, kRows, std::vector<float>(kRows * kVocabulary))
                    .view(DType::u16, kRows, kVocabulary),
                rig_.blank("chosen", DType::i32, kRows, kRecordColumns<TokenLogprob>),
-               rig_.blank("best", DType::i32, kRows, kMaxLogprobs * kRecordColumns<TokenLogprob>)};
+               rig_.blank("best", DType::i32, kRows, kMaxLogprobs * kRecordColumns<TokenLogprob>),
+               batch_.token_ids};
     ops_ = {BeginStep{batch_, slots},
             Embed{&head_, batch_.token_ids, residual},
             RmsNorm{residual, {}, rig_.floats("weight", DType::f32, 1, random.values(kWidth)), 1e-6f, normed},
@@ -47,7 +48,8 @@ class Decoder {
             Linear{gathered, &qkv_, Epilogue::store, qkv},
             Attention{{qkv, kHeads, {}, {}, 0, frequencies, 1, batch_, cache, queries}, 0.125f, 0, {}, attended},
             Linear{attended, &head_, Epilogue::store, sample_.logits},
-            sample_};
+            sample_,
+            Accept{sample_.rows, sample_.chosen, batch_.sequences, batch_.token_ids, slots, sample_.counts}};
   }
 
   void enqueue() {
