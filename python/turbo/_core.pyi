@@ -230,6 +230,8 @@ class Settings:
     cache_max_entry_count: float | None
     cache_tokens: int | None
     gpu_memory: int | None
+    max_image_tokens: int | None  # for an encoder that takes a picture whole
+    model_image_tokens: int  # the same, as the model's own processor has it
     kv_bits: int  # 16, 8 or 4
     tp: int
     threads: int
@@ -261,6 +263,8 @@ class Plan:
     weights_bytes: int
     workspace_bytes: int
     cache_bytes: int
+    encoder_weights_bytes: int  # a part of weights_bytes
+    encoder_workspace_bytes: int  # a part of workspace_bytes
     margin_bytes: int
     driver_bytes: int
     staging_bytes: int
@@ -276,6 +280,7 @@ class Plan:
     max_batch_size: int
     prefill_chunk: int
     pages: int
+    max_tile_tokens: int  # the most of one Tile; 0 if it takes no images
     def requests_at_once(self, tokens: int) -> int: ...
 
 def make_plan(
@@ -284,6 +289,15 @@ def make_plan(
     """`smaller` holds flags that a refusal may suggest, each with the model that it makes."""
 
 # engine/engine.h
+
+class Tile:
+    """One input of the vision encoder: a square of a picture, or a whole one."""
+
+    def __init__(self, pixels: NDArray[np.uint8], position: int, digest: bytes, image: int = 0) -> None:
+        """Copies `pixels`, [height, width, 3], without the GIL. `digest` is their SHA-256.
+
+        Its placeholders begin at `position` of the prompt. `image` is the index of its picture, for messages.
+        """
 
 class Request:
     prompt: list[int]
@@ -302,6 +316,7 @@ class Request:
     logprobs: int | None  # how many of the best to report beside the chosen one
     logits: bool  # generate nothing, and deliver the prompt's logits
     snapshot_points: list[int]  # for a hybrid: lengths of prefixes that later prompts may share; none for its end
+    tiles: list[Tile]  # in the order of the prompt
 
 class Update:
     request: int
@@ -311,6 +326,7 @@ class Update:
     queued_seconds: float  # from submit to its first admission; 0 until then
     finish_reason: str | None  # "stop", "length", "abort" or "error", on a request's last update
     error: str
+    fault: bool  # the error is the engine's, and not this request's own
     logits: NDArray[np.float32] | None
 
 class Outbox:
@@ -328,6 +344,7 @@ class Stats:
     pages_in_use: int
     pages_cached: int
     preemptions: int
+    encoded_tiles: int
     fault: str | None  # why the engine has stopped
 
 class Engine:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from turbo import _core
 from turbo._cards import GIB, MIB
 from turbo._device import Part, Room
-from turbo._fields import byte_count
+from turbo._fields import INT_MAX, byte_count
 from turbo.config import EngineConfig
 from turbo.errors import ModelError
 
@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_PLANNED_SETTINGS = ("session_len", "max_batch_size", "max_prefill_token_num", "cache_max_entry_count", "cache_tokens")
+_PLANNED_SETTINGS = (
+    *("session_len", "max_batch_size", "max_prefill_token_num", "max_image_tokens"),
+    *("cache_max_entry_count", "cache_tokens"),
+)
 _TYPICAL_REQUEST = 8000  # tokens
 _BAR_WIDTH = 20
 
@@ -31,6 +34,7 @@ def open_configured(name: str | os.PathLike[str], config: EngineConfig) -> "Mode
         revision=config.revision,
         download_dir=config.download_dir,
         overrides=config.hf_overrides,
+        vision=not config.language_model_only,
     )
     if config.model_format not in (None, model.format):
         raise ModelError(f"model_format is {config.model_format!r}, but {name} is in the {model.format!r} format")
@@ -43,7 +47,7 @@ def make_plan(model: "Model", spec: "ModelSpec", config: EngineConfig, room: Roo
     def to_core(each: "ModelSpec") -> _core.ModelSpec:
         return each.to_core(each.vocabulary, config.session_len)  # no size depends on the tokenizer
 
-    arguments = to_core(spec), _settings(config, room.threads), room.description
+    arguments = to_core(spec), _settings(model, config, room.threads), room.description
     plan = _core.make_plan(*arguments)
     if plan.fits:
         return plan
@@ -51,10 +55,12 @@ def make_plan(model: "Model", spec: "ModelSpec", config: EngineConfig, room: Roo
     return _core.make_plan(*arguments, smaller) if smaller else plan
 
 
-def _settings(config: EngineConfig, threads: int) -> _core.Settings:
+def _settings(model: "Model", config: EngineConfig, threads: int) -> _core.Settings:
     settings = _core.Settings()
     for name in _PLANNED_SETTINGS:
         setattr(settings, name, getattr(config, name))
+    if model.images and not model.images.tile:
+        settings.model_image_tokens = min(max(model.images.most // model.images.token_side**2, 1), INT_MAX)
     settings.gpu_memory = None if config.gpu_memory is None else byte_count(config.gpu_memory)
     settings.kv_bits = int(config.quant_policy) or 16
     settings.tp = config.tp
@@ -117,9 +123,13 @@ def _parts(plan: _core.Plan, card: bool) -> list[Part]:
     if plan.state_bytes_per_sequence:
         cache += f", and a state of {_size(plan.state_bytes_per_sequence)} a request"
     steps = f"{plan.prefill_chunk:,} prompt tokens a step, and logits for a batch of {plan.max_batch_size:,}"
+    weights = plan.weights_bytes - plan.encoder_weights_bytes
+    workspace = plan.workspace_bytes - plan.encoder_workspace_bytes + (0 if card else plan.staging_bytes)
+    encoder = f"{_size(plan.encoder_weights_bytes)} of weights, and room for {plan.max_tile_tokens:,} tokens a tile"
     parts = [
-        Part("Weights", plan.weights_bytes, "without the input embedding" if plan.host_embedding_bytes else ""),
-        Part("Workspace", plan.workspace_bytes + (0 if card else plan.staging_bytes), steps),
+        Part("Weights", weights, "without the input embedding" if plan.host_embedding_bytes else ""),
+        Part("Workspace", workspace, steps),
+        Part("Vision encoder", plan.encoder_weights_bytes + plan.encoder_workspace_bytes, encoder),
         Part("Cache", plan.cache_bytes, cache),
         Part("CUDA graphs", plan.driver_bytes, "estimate, with what else the driver takes later"),
         Part("Margin", plan.margin_bytes - plan.driver_bytes, "left free"),

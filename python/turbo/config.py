@@ -83,6 +83,10 @@ class EngineConfig(Checked):
     enable_prefix_caching: bool = option(True, check.flag, "reuse the KV cache of prompts that begin alike")
     quant_policy: int | str = option(0, _quant_policy, "keep the KV cache in 8 or 4 bits: 8 or 4; 0 for 16")
     quantize: str | None = option(None, _quantize_mode, "quantise weights while loading: int8 or int4")
+    language_model_only: bool = option(False, check.flag, "leave the vision encoder out, and take no images")
+    max_image_tokens: int | None = option(
+        None, _COUNT, "the most tokens of a picture that is encoded whole, as Qwen's are; a larger one is scaled down"
+    )
     model_format: str | None = option(
         None,
         check.one_of("hf", "awq", "gptq", "compressed-tensors", "fp8"),
@@ -94,7 +98,9 @@ class EngineConfig(Checked):
     async_: int = option(1, check.flag, "0 stops the host from preparing a step while the card runs the one before")
     cuda_graphs: bool = option(True, check.flag, "replay decode steps as CUDA graphs")
     step_timeout: float = option(
-        300.0, check.number(0, 1e6, "(]"), "seconds after which a step that has not ended counts as a device fault"
+        _core.Settings().step_timeout,
+        check.number(0, 1e6, "(]"),
+        "seconds after which a step that has not ended counts as a device fault",
     )
     tool_call_parser: str | None = option(
         None,
@@ -114,7 +120,6 @@ class EngineConfig(Checked):
     communicator: str = option("nccl", check.one_of("nccl", "cuda-ipc", "native"))
     num_tokens_per_iter: int = option(0, check.integer(0))
     max_prefill_iters: int = option(1, check.integer(1))
-    language_model_only: bool = option(False, check.flag)
     enable_metrics: bool = option(True, check.flag)
     trust_remote_code: bool = option(False, check.flag)  # a checkpoint's code is never run
 

@@ -48,7 +48,6 @@ _IGNORED_FIELDS = {
     "communicator": "ranks always talk through NCCL",
     "num_tokens_per_iter": _SCHEDULED,
     "max_prefill_iters": _SCHEDULED,
-    "language_model_only": _IMAGES,
     "enable_metrics": "metrics are on unless there is --disable-metrics",
     "trust_remote_code": "a checkpoint's code is never run",
 }

@@ -69,7 +69,33 @@ void def_token_ids(py::class_<Request>& request, const char* name, std::vector<i
       });
 }
 
+Tile make_tile(py::handle pixels, py::handle position, py::handle digest, py::handle image) {
+  const bool bytes = py::isinstance<py::array_t<uint8_t, py::array::c_style>>(pixels);
+  const auto array = bytes ? py::reinterpret_borrow<py::array>(pixels) : py::array();
+  if (array.ndim() != 3 || array.shape(2) != kColours || std::max(array.shape(0), array.shape(1)) > INT32_MAX) {
+    fail<RequestError>("pixels: expected a contiguous array of uint8, [height, width, 3], found ", describe(pixels));
+  }
+  const auto copied = std::make_shared<Pixels>();
+  TileKey& key = copied->key;
+  const std::string hash = py::isinstance<py::bytes>(digest) ? digest.cast<std::string>() : "";
+  require<RequestError>(hash.size() == key.digest.size(), "digest: expected ", key.digest.size(), " bytes, found ",
+                        describe(digest));
+  std::copy(hash.begin(), hash.end(), key.digest.begin());
+  key.height = static_cast<int>(array.shape(0));
+  key.width = static_cast<int>(array.shape(1));
+
+  Tile tile{copied};
+  assign<RequestError>(tile.position, "position", position);
+  assign<RequestError>(tile.image, "image", image);
+  const auto* first = static_cast<const uint8_t*>(array.data());
+  const auto* last = first + array.size();
+  const WithoutGil released;
+  copied->values.assign(first, last);
+  return tile;
+}
+
 void bind_request(py::module_& module) {
+  py::class_<Tile>(module, "Tile").def(py::init(&make_tile), "pixels"_a, "position"_a, "digest"_a, "image"_a = 0);
   py::class_<Request> request(module, "Request");
   request.def(py::init());
   def_token_ids(request, "prompt", &Request::prompt);
@@ -88,6 +114,7 @@ void bind_request(py::module_& module) {
   def_field<RequestError>(request, "logprobs", &Request::logprobs);
   def_field<RequestError>(request, "logits", &Request::logits);
   def_field<RequestError>(request, "snapshot_points", &Request::snapshot_points);
+  def_field<RequestError>(request, "tiles", &Request::tiles);
 }
 
 py::list logprobs_of(const Update& update) {
@@ -127,6 +154,7 @@ void bind_updates(py::module_& module) {
       .def_readonly("queued_seconds", &Update::queued_seconds)
       .def_property_readonly("finish_reason", &finish_reason_of)
       .def_property_readonly("error", [](const Update& update) { return as_text(update.error); })
+      .def_readonly("fault", &Update::fault)
       .def_property_readonly("logits", &logits_of);
   py::class_<Outbox, std::shared_ptr<Outbox>>(module, "Outbox")
       .def(py::init())
@@ -158,6 +186,7 @@ void bind_engine(py::module_& module) {
       .def_readonly("pages_in_use", &Stats::pages_in_use)
       .def_readonly("pages_cached", &Stats::pages_cached)
       .def_readonly("preemptions", &Stats::preemptions)
+      .def_readonly("encoded_tiles", &Stats::encoded_tiles)
       .def_property_readonly("fault", &fault_of);
   py::class_<Engine>(module, "Engine")
       .def(py::init(&load_engine), "spec"_a, "plan"_a, "backend"_a, "read"_a)

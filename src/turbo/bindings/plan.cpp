@@ -33,6 +33,8 @@ void bind_plan(py::module_& module) {
   def_field<Error>(settings, "cache_max_entry_count", &Settings::cache_max_entry_count);
   def_field<Error>(settings, "cache_tokens", &Settings::cache_tokens);
   def_field<Error>(settings, "gpu_memory", &Settings::gpu_memory);
+  def_field<Error>(settings, "max_image_tokens", &Settings::max_image_tokens);
+  def_field<Error>(settings, "model_image_tokens", &Settings::model_image_tokens);
   def_field<Error>(settings, "kv_bits", &Settings::kv_bits);
   def_field<Error>(settings, "tp", &Settings::tp);
   def_field<Error>(settings, "threads", &Settings::threads);
@@ -57,6 +59,8 @@ void bind_plan(py::module_& module) {
       .def_readonly("weights_bytes", &Plan::weights_bytes)
       .def_readonly("workspace_bytes", &Plan::workspace_bytes)
       .def_readonly("cache_bytes", &Plan::cache_bytes)
+      .def_readonly("encoder_weights_bytes", &Plan::encoder_weights_bytes)
+      .def_readonly("encoder_workspace_bytes", &Plan::encoder_workspace_bytes)
       .def_readonly("margin_bytes", &Plan::margin_bytes)
       .def_readonly("driver_bytes", &Plan::driver_bytes)
       .def_readonly("staging_bytes", &Plan::staging_bytes)
@@ -72,6 +76,8 @@ void bind_plan(py::module_& module) {
       .def_readonly("max_batch_size", &Plan::max_batch_size)
       .def_readonly("prefill_chunk", &Plan::prefill_chunk)
       .def_readonly("pages", &Plan::pages)
+      .def_property_readonly("max_tile_tokens",
+                             [](const Plan& plan) { return plan.images ? plan.images->tile_tokens : 0; })
       .def("requests_at_once", &Plan::requests_at_once, "tokens"_a);
   module.def("make_plan", &plan_with, "spec"_a, "settings"_a, "device"_a, "smaller"_a = py::tuple());
 }

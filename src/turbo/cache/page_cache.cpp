@@ -1,5 +1,6 @@
 #include "turbo/cache/page_cache.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "turbo/core/error.h"
@@ -7,32 +8,44 @@
 
 namespace turbo {
 
+std::vector<TileSpan> Content::tiles_in(int start, int end) const {
+  if (!tiles) return {};
+  const auto earlier = [](const TileSpan& tile, int position) { return tile.position < position; };
+  return {std::lower_bound(tiles->begin(), tiles->end(), start, earlier),
+          std::lower_bound(tiles->begin(), tiles->end(), end, earlier)};
+}
+
+bool Content::begins_like(Content other, int count) const {
+  return std::equal(tokens.begin(), tokens.begin() + count, other.tokens.begin()) &&
+         tiles_in(0, count) == other.tiles_in(0, count);
+}
+
 int PageCache::pages_for(int token_count) const {
   return static_cast<int>(ceil_div(int64_t{token_count}, page_tokens_));
 }
 
-int PageCache::shared_pages(const std::vector<int32_t>& tokens, int count) const {
+int PageCache::shared_pages(Content content, int count) const {
   int depth = 0;
   for (PageId page = kNoPage; depth < count / page_tokens_; ++depth) {
-    page = index_.find(block_at(depth, page, tokens));
+    page = index_.find(block_at(depth, page, content));
     if (page == kNoPage || pool_.holders(page) == 0) break;
   }
   return depth;
 }
 
-std::vector<PageId> PageCache::match(const PageTable& table, const std::vector<int32_t>& tokens, int count) const {
+std::vector<PageId> PageCache::match(const PageTable& table, Content content, int count) const {
   std::vector<PageId> pages(table.pages.begin(), table.pages.begin() + table.indexed);
   for (int depth = table.indexed; depth < count / page_tokens_; ++depth) {
-    const PageId page = index_.find(block_at(depth, pages.empty() ? kNoPage : pages.back(), tokens));
+    const PageId page = index_.find(block_at(depth, pages.empty() ? kNoPage : pages.back(), content));
     if (page == kNoPage) break;
     pages.push_back(page);
   }
   return pages;
 }
 
-void PageCache::reuse(PageTable& table, const std::vector<int32_t>& tokens, int count) {
+void PageCache::reuse(PageTable& table, Content content, int count) {
   for (; table.indexed < count / page_tokens_; ++table.indexed) {
-    const PageId page = index_.find(next_block(table, tokens));
+    const PageId page = index_.find(next_block(table, content));
     if (page == kNoPage) return;
     pool_.retain(page);
     if (table.indexed < static_cast<int>(table.pages.size())) {
@@ -47,11 +60,11 @@ void PageCache::grow(PageTable& table, int token_count) {
   while (static_cast<int>(table.pages.size()) < pages_for(token_count)) table.pages.push_back(allocate());
 }
 
-std::vector<PageId> PageCache::publish(PageTable& table, const std::vector<int32_t>& tokens, int count) {
+std::vector<PageId> PageCache::publish(PageTable& table, Content content, int count) {
   std::vector<PageId> replaced;
   for (; table.indexed < count / page_tokens_; ++table.indexed) {
     PageId& own = table.pages[table.indexed];
-    Block block = next_block(table, tokens);
+    Block block = next_block(table, content);
     if (const PageId twin = index_.find(block); twin != kNoPage) {
       pool_.retain(twin);
       replaced.push_back(std::exchange(own, twin));
@@ -101,13 +114,13 @@ void PageCache::audit(const std::vector<PageId>& held, const std::vector<PageId>
   require(dependents == dependents_, "the pages' anchors and children have been miscounted");
 }
 
-Block PageCache::block_at(int depth, PageId parent, const std::vector<int32_t>& tokens) const {
-  const auto first = tokens.begin() + depth * page_tokens_;
-  return {parent, {first, first + page_tokens_}};
+Block PageCache::block_at(int depth, PageId parent, Content content) const {
+  const int start = depth * page_tokens_, end = start + page_tokens_;
+  return {parent, {content.tokens.begin() + start, content.tokens.begin() + end}, content.tiles_in(start, end)};
 }
 
-Block PageCache::next_block(const PageTable& table, const std::vector<int32_t>& tokens) const {
-  return block_at(table.indexed, table.indexed == 0 ? kNoPage : table.pages[table.indexed - 1], tokens);
+Block PageCache::next_block(const PageTable& table, Content content) const {
+  return block_at(table.indexed, table.indexed == 0 ? kNoPage : table.pages[table.indexed - 1], content);
 }
 
 PageId PageCache::forget(PageId page) {

@@ -10,7 +10,11 @@ namespace turbo {
 size_t PrefixIndex::Hash::operator()(const Block& block) const {
   const std::string_view bytes(reinterpret_cast<const char*>(block.tokens.data()),
                                block.tokens.size() * sizeof(int32_t));
-  return std::hash<std::string_view>()(bytes) + static_cast<size_t>(block.parent);
+  size_t hash = std::hash<std::string_view>()(bytes) + static_cast<size_t>(block.parent);
+  for (const TileSpan& tile : block.tiles) {
+    for (const uint8_t byte : tile.key.digest) hash = hash * 31 + byte;
+  }
+  return hash;
 }
 
 PageId PrefixIndex::find(const Block& block) const {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "turbo/cache/page_pool.h"
+#include "turbo/cache/tile_span.h"
 
 namespace turbo {
 
@@ -13,11 +14,14 @@ namespace turbo {
 struct Block {
   PageId parent = kNoPage;
   std::vector<int32_t> tokens;
+  std::vector<TileSpan> tiles{};  // those that begin among them, since all images have the same placeholders
 
-  bool operator==(const Block& other) const { return parent == other.parent && tokens == other.tokens; }
+  bool operator==(const Block& other) const {
+    return parent == other.parent && tokens == other.tokens && tiles == other.tiles;
+  }
 };
 
-// Finds the page that holds a block. The hash only narrows the search: a hit has the same parent and the same tokens.
+// Finds the page that holds a block. The hash only narrows the search: a hit has the same parent, tokens and tiles.
 // A page must be erased before its parent is, or it would come to follow whatever the parent holds next.
 class PrefixIndex {
  public:

@@ -20,8 +20,8 @@ Decoder load_decoder(Backend& backend, Shard shard, const ModelSpec& spec, const
   return {spec, shard, backend.footprint(), loader, plan.kv_bits};
 }
 
-Workspace allocate_workspace(Backend& backend, int rank, const Plan& plan, const Needs& needs) {
-  return {plan, rank, needs, backend.footprint().activation,
+Workspace allocate_workspace(Backend& backend, int rank, const Plan& plan, const Decoder& decoder) {
+  return {plan, rank, decoder, backend.footprint().activation,
           [&](const std::string& name, DType dtype, int64_t rows, int64_t columns, Memory memory) {
             return backend.allocator().allocate(name, dtype, rows, columns, backend.stream(), memory);
           }};
@@ -37,7 +37,7 @@ DeviceModel::DeviceModel(Backend& backend, Communicator* communicator, const Mod
       plan_(plan),
       token_limit_(spec.token_limit),
       decoder_(load_decoder(backend, shard_, spec, plan, source)),
-      workspace_(allocate_workspace(backend, shard_.rank, plan, decoder_.needs())),
+      workspace_(allocate_workspace(backend, shard_.rank, plan, decoder_)),
       cache_(backend.allocator().allocate("cache", DType::f16, plan.pages, decoder_.needs().page_elements,
                                           backend.stream())),
       pass_{[&backend](const Op& op) { backend.run(op, backend.stream()); },
@@ -46,6 +46,7 @@ DeviceModel::DeviceModel(Backend& backend, Communicator* communicator, const Mod
             *cache_,
             workspace_.activations()} {
   Allocator& allocator = backend.allocator();
+  if (plan.images) images_.emplace(backend, *decoder_.vision(), plan, workspace_);
   fill(allocator, *workspace_.slots, 0, backend.stream());
   // A CPU's pool costs nothing until it is touched.
   if (allocator.checking() && backend.kind() == BackendKind::cuda) fill(allocator, *cache_, kPoison, backend.stream());
@@ -57,9 +58,10 @@ void DeviceModel::tune() {
     if (const auto* linear = std::get_if<Linear>(&op)) products.push_back(*linear);
   };
   const StepShape largest{1, plan_.step_tokens, 0, 0, plan_.step_tokens};
-  const Pass pass{collect, [](const Tensor&) {}, batch_of({*workspace_.tables, largest, plan_.state_blocks}, largest),
-                  *cache_, workspace_.activations()};
+  const Pass pass{collect, [](const Tensor&) {}, batch_of({*workspace_.tables, largest, plan_}, largest), *cache_,
+                  workspace_.activations()};
   decoder_.head(pass, decoder_.forward(pass).first_rows(plan_.max_batch_size), {}, own_logits(plan_.max_batch_size));
+  if (images_) images_->rehearse(pass);
   backend_.tune(products);
 }
 
@@ -72,12 +74,12 @@ StepShape DeviceModel::padded(const StepShape& shape) const {
   return shape.decoding == shape.sequences && graph != graphs_.end() ? StepShape::decode(graph->first) : shape;
 }
 
-void DeviceModel::run(const StepShape& shape) {
+void DeviceModel::run(const StepShape& shape, const std::vector<EmbeddingRun>& embeddings) {
   const auto graph = graphs_.find(shape.sequences);
-  if (graph != graphs_.end() && shape == StepShape::decode(shape.sequences)) {
+  if (graph != graphs_.end() && shape == StepShape::decode(shape.sequences) && embeddings.empty()) {
     graph->second.launch(backend_.stream());
   } else {
-    enqueue(shape);
+    enqueue(shape, embeddings);
   }
 }
 
@@ -102,14 +104,17 @@ Batch DeviceModel::batch_of(const StepTables& tables, const StepShape& shape) co
           workspace_.cache_rows->first_rows(shape.tokens),
           shape.decoding,
           shape.longest,
-          tables.states};
+          tables.states,
+          tables.rope_shifts};
 }
 
-void DeviceModel::enqueue(const StepShape& shape) {
-  const StepTables tables(*workspace_.tables, shape, plan_.state_blocks);
+void DeviceModel::enqueue(const StepShape& shape, const std::vector<EmbeddingRun>& embeddings) {
+  const StepTables tables(*workspace_.tables, shape, plan_);
   pass_.batch = batch_of(tables, shape);
   pass_.run(BeginStep{pass_.batch, *workspace_.slots});
-  const Tensor states = decoder_.forward(pass_);
+  const Tensor states = decoder_.forward(pass_, [&](const Tensor& residual) {
+    if (images_) images_->splice(embeddings, residual);
+  });
   if (shape.samples == 0) return;
   decoder_.head(pass_, states, tables.sampled_tokens, own_logits(shape.samples));
   gather_logits(shape.samples);

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "turbo/core/graph.h"
+#include "turbo/engine/device_images.h"
 #include "turbo/engine/step_tables.h"
 #include "turbo/engine/workspace.h"
 #include "turbo/models/decoder.h"
@@ -28,8 +29,9 @@ class DeviceModel {
   // The shape of the smallest graph that holds a step; its own if none does.
   StepShape padded(const StepShape& shape) const;
 
-  // Runs the step whose tables are in the workspace, from BeginStep through Sample.
-  void run(const StepShape& shape);
+  void encode(const Encoding& encoding, const Tensor& staged) { images_->encode(pass_, encoding, staged); }
+  // Runs the step whose tables are in the workspace, from BeginStep through Sample. One with embeddings is no graph.
+  void run(const StepShape& shape, const std::vector<EmbeddingRun>& embeddings);
   // Leaves in rank 0's workspace the logits of up to max_batch_size tokens of the step that ran last.
   void run_head(Range tokens);
   // Makes these of the copies that are in the workspace.
@@ -38,7 +40,7 @@ class DeviceModel {
 
  private:
   Batch batch_of(const StepTables& tables, const StepShape& shape) const;
-  void enqueue(const StepShape& shape);
+  void enqueue(const StepShape& shape, const std::vector<EmbeddingRun>& embeddings = {});
   // Where this rank's head writes.
   Tensor own_logits(int64_t rows) const;
   void gather_logits(int64_t rows);
@@ -52,6 +54,7 @@ class DeviceModel {
   Workspace workspace_;
   Buffer cache_;  // [pages, Needs::page_elements] f16
   Pass pass_;
+  std::optional<DeviceImages> images_;
   std::map<int, Graph> graphs_;  // by batch size
 };
 

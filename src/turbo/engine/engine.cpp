@@ -64,6 +64,7 @@ class Engine::Loop : public std::enable_shared_from_this<Loop> {
     if (job.logits.values && free_host_bytes_) require_room_for(job.logits);
     const RequestId id = next_id_++;
     readers_.emplace(id, Reader{std::move(outbox), std::move(guide), job.logits.bytes()});
+    owed_logit_bytes_ += job.logits.bytes();
     inbox_.arrivals.emplace(id, std::move(job));
     ++stats_.waiting;
     wake_.notify_one();
@@ -126,9 +127,7 @@ class Engine::Loop : public std::enable_shared_from_this<Loop> {
   // The system grants more than it has, and would kill the process as the logits arrive. Until they do, it counts
   // their memory as free, so what earlier requests are still owed is taken off.
   void require_room_for(const Logits& logits) const {
-    int64_t owed = 0;
-    for (const auto& [id, reader] : readers_) owed += reader.logit_bytes;
-    const int64_t free = free_host_bytes_();
+    const int64_t owed = owed_logit_bytes_, free = free_host_bytes_();
     require<OutOfMemoryError>(logits.bytes() + owed <= free, "the logits of ", logits.tokens, " tokens need ",
                               format_bytes(logits.bytes()), " of host memory, and ", format_bytes(free), " is free",
                               owed > 0 ? ", of which earlier requests need " + format_bytes(owed) : "");
@@ -181,7 +180,7 @@ class Engine::Loop : public std::enable_shared_from_this<Loop> {
       const RequestId id = update.request;
       const bool last = update.finish_reason.has_value();
       readers_.at(id).post(std::move(update));
-      if (last) readers_.erase(id);
+      if (last) owed_logit_bytes_ -= readers_.extract(id).mapped().logit_bytes;
     }
   }
 
@@ -228,6 +227,7 @@ class Engine::Loop : public std::enable_shared_from_this<Loop> {
       update.cached_tokens = reader.cached_tokens;
       update.finish_reason = stats_.fault ? FinishReason::error : FinishReason::abort;
       update.error = stats_.fault.value_or("");
+      update.fault = stats_.fault.has_value();
       reader.post(std::move(update));
     }
   }
@@ -250,6 +250,7 @@ class Engine::Loop : public std::enable_shared_from_this<Loop> {
   std::condition_variable wake_, settled_;
   Inbox inbox_;
   std::map<RequestId, Reader> readers_;  // of the requests that have not ended
+  int64_t owed_logit_bytes_ = 0;         // to those
   RequestId next_id_ = 0;
   Stats stats_;
   bool closing_ = false;
@@ -263,6 +264,7 @@ Engine::Engine(std::unique_ptr<Executor> executor, const Plan& plan, const Vocab
                std::function<int64_t()> free_host_bytes)
     : vocabulary_(vocabulary),
       session_len_(plan.session_len),
+      images_(plan.images),
       loop_(std::make_shared<Loop>(std::move(executor), plan, vocabulary, checks, std::move(free_host_bytes))) {
   loop_->start();
 }
@@ -276,7 +278,7 @@ RequestId Engine::submit(const Request& request, std::shared_ptr<Outbox> outbox,
   home_.refuse_fork();
   require(outbox != nullptr && outbox != guide, "a request needs an outbox, which is not its guide's");
   require<RequestError>(!(guide && request.logits), "a request for logits samples nothing, and cannot be guided");
-  Job job = make_job(request, vocabulary_, session_len_);
+  Job job = make_job(request, vocabulary_, session_len_, images_);
   job.guided = guide != nullptr;
   return loop_->submit(std::move(job), std::move(outbox), std::move(guide));
 }

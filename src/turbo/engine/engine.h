@@ -46,6 +46,7 @@ class Engine {
   HomeProcess home_;
   Vocabulary vocabulary_;
   int session_len_;
+  std::optional<ImagePlan> images_;
   std::shared_ptr<Loop> loop_;  // shared with its thread
 };
 

@@ -20,6 +20,8 @@ void validate(const Settings& settings, const DeviceDescription& device) {
   positive("max_batch_size", settings.max_batch_size);
   positive("max_prefill_token_num", settings.max_prefill_token_num);
   positive("cache_tokens", settings.cache_tokens);
+  positive("max_image_tokens", settings.max_image_tokens);
+  positive("model_image_tokens", settings.model_image_tokens);
   positive("gpu_memory", settings.gpu_memory);
   positive("tp", settings.tp);
   positive("threads", settings.threads);
@@ -40,7 +42,7 @@ bool works(const ModelSpec& spec, const Settings& settings, const DeviceDescript
 }
 
 // Which of the given settings a suggestion may replace.
-enum Freedom : unsigned { kSession = 1, kBatch = 2, kChunk = 4, kCache = 8, kMemory = 16 };
+enum Freedom : unsigned { kSession = 1, kBatch = 2, kChunk = 4, kCache = 8, kMemory = 16, kPicture = 32 };
 
 // Finds flags that make a refused plan fit: it plans again with some given settings left out, and reads off what the
 // plan chose for them.
@@ -59,7 +61,7 @@ class Advisor {
       }
     }
     // Left to itself, the cache keeps a margin, or a CPU's quarter, that a cache of a given size need not.
-    if (given_.session_len && !given_.cache_tokens && !given_.cache_max_entry_count) {
+    if (given_.session_len && !given_.cache_given()) {
       Settings settings = given_;
       settings.cache_tokens = given_.session_len;
       if (works(spec_, settings, device_)) found.push_back(concat("--cache-tokens ", *settings.cache_tokens));
@@ -68,7 +70,7 @@ class Advisor {
   }
 
  private:
-  static constexpr size_t kFreedoms = 5;
+  static constexpr size_t kFreedoms = 6;
 
   // The cache's share of what the weights leave: in whole hundredths, if those still hold a page and a state.
   static double fraction_for(const Plan& plan) {
@@ -85,15 +87,16 @@ class Advisor {
     if (freedoms & kSession) leave_out(free.session_len);
     if (freedoms & kBatch) leave_out(free.max_batch_size);
     if (freedoms & kChunk) leave_out(free.max_prefill_token_num);
+    if (freedoms & kPicture) leave_out(free.max_image_tokens);
     if (freedoms & kMemory) leave_out(free.gpu_memory);
     if (freedoms & kCache) {
-      all_given &= free.cache_tokens || free.cache_max_entry_count;
+      all_given &= free.cache_given();
       free.cache_tokens.reset();
       free.cache_max_entry_count.reset();
     }
     if (!all_given) return std::nullopt;
     const Plan plan = fit_plan(spec_, free, device_);
-    if (!plan.fits) return std::nullopt;
+    if (!plan.fits || (freedoms & kPicture && !plan.images)) return std::nullopt;
 
     Settings settings = given_;
     std::string flags;
@@ -103,6 +106,7 @@ class Advisor {
     };
     if (freedoms & kBatch) give(settings.max_batch_size, "--max-batch-size", plan.max_batch_size);
     if (freedoms & kChunk) give(settings.max_prefill_token_num, "--max-prefill-token-num", plan.prefill_chunk);
+    if (freedoms & kPicture) give(settings.max_image_tokens, "--max-image-tokens", plan.images->tile_tokens);
     if (freedoms & kCache) {
       // An appended fraction would not outrank a given cache_tokens.
       if (given_.cache_tokens) {
@@ -158,11 +162,23 @@ std::vector<std::string> on_the_same_cards(const ModelSpec& spec, const Settings
   return found;
 }
 
+// With a change of settings too, if that is what it takes and nothing else helps.
+std::optional<std::string> without_encoder(ModelSpec spec, const Settings& settings, const DeviceDescription& device,
+                                           bool nothing_else) {
+  if (!std::exchange(spec.vision, std::nullopt)) return std::nullopt;
+  const std::string flag = "--language-model-only";
+  if (works(spec, settings, device)) return flag;
+  if (!nothing_else) return std::nullopt;
+  const std::vector<std::string> changes = on_the_same_cards(spec, settings, device);
+  return changes.empty() ? std::nullopt : std::optional(flag + " " + changes.front());
+}
+
 // Quantising the weights changes the answers most, so it is suggested only when no setting helps on these cards.
 std::vector<std::string> suggestions(const ModelSpec& spec, const Settings& settings, const DeviceDescription& device,
                                      const std::vector<SmallerModel>& smaller) {
   std::vector<std::string> found = on_the_same_cards(spec, settings, device);
   const bool settings_help = !found.empty();
+  if (const auto flags = without_encoder(spec, settings, device, !settings_help)) found.push_back(*flags);
   if (const std::optional<std::string> flags = more_ranks(spec, settings, device)) found.push_back(*flags);
   if (settings_help) return found;
   for (const auto& [flags, model] : smaller) {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "turbo/engine/image_plan.h"
 #include "turbo/models/spec.h"
 #include "turbo/ops/footprint.h"
 
@@ -19,13 +20,18 @@ struct Settings {
   std::optional<double> cache_max_entry_count;
   std::optional<int64_t> cache_tokens;
   std::optional<int64_t> gpu_memory;
+  // For an encoder that takes a picture whole: the largest, as given, and as the model's own processor has it.
+  std::optional<int> max_image_tokens;
+  int model_image_tokens = 16384;
   int kv_bits = 16;  // or 8 or 4, as quant_policy says
   int tp = 1;
   int threads = 1;  // of each rank
   bool prefix_caching = true;
   bool graphs = true;         // CUDA: replay decode steps
   bool overlap = true;        // CUDA: prepare a step while the one before it runs
-  double step_timeout = 600;  // seconds, after which a step counts as hung
+  double step_timeout = 300;  // seconds, after which a step counts as hung
+
+  bool cache_given() const { return cache_tokens || cache_max_entry_count; }
 };
 
 struct DeviceDescription {
@@ -48,11 +54,13 @@ struct Plan {
   int64_t weights_bytes = 0;    // those on the device
   int64_t workspace_bytes = 0;  // the back end's scratch buffer included
   int64_t cache_bytes = 0;
-  int64_t margin_bytes = 0;          // left free; on a card, the driver keeps kernels and graphs there
-  int64_t driver_bytes = 0;          // an estimate of that part of the margin
-  int64_t staging_bytes = 0;         // pinned host memory, so part of device_bytes only on a CPU
-  int64_t host_embedding_bytes = 0;  // likewise pinned, if the input embedding is not on the card
-  int64_t loading_bytes = 0;         // an estimate of the host memory that loading takes for a while, for all ranks
+  int64_t encoder_weights_bytes = 0;    // the vision encoder's part of the weights
+  int64_t encoder_workspace_bytes = 0;  // and what it adds to the workspace
+  int64_t margin_bytes = 0;             // left free; on a card, the driver keeps kernels and graphs there
+  int64_t driver_bytes = 0;             // an estimate of that part of the margin
+  int64_t staging_bytes = 0;            // pinned host memory, so part of device_bytes only on a CPU
+  int64_t host_embedding_bytes = 0;     // likewise pinned, if the input embedding is not on the card
+  int64_t loading_bytes = 0;            // an estimate of the host memory that loading takes for a while, for all ranks
   int64_t kv_bytes_per_token = 0;
   int64_t state_bytes_per_sequence = 0;  // of its whole blocks
   int kv_bits = 16;
@@ -71,6 +79,7 @@ struct Plan {
   double step_timeout = Settings().step_timeout;
   std::vector<int> graph_sizes;  // ascending batch sizes; empty for no graphs
   OpLimits limits;
+  std::optional<ImagePlan> images;
 
   // How many requests of that many tokens run at once, with none preempted.
   int requests_at_once(int tokens) const;

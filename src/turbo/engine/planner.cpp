@@ -1,9 +1,10 @@
 #include "turbo/engine/planner.h"
 
 #include <algorithm>
-#include <tuple>
+#include <memory>
 
 #include "turbo/core/error.h"
+#include "turbo/engine/lowering.h"
 #include "turbo/engine/workspace.h"
 #include "turbo/models/decoder.h"
 
@@ -16,8 +17,9 @@ constexpr int kMaxBatchSize = 4096;
 constexpr int kMaxPrefillChunk = 1 << 20;
 constexpr int64_t kMaxPages = INT32_MAX / kPageTokens;
 
-constexpr int kContextFloor = 8192;  // the context falls below this only when nothing else can give way
-constexpr int kSmallChunk = 512;     // the chunk while others decode, and the least that it is lowered to
+// An encoder's attention grows with the square of a picture's size, and a CPU would take many minutes for a larger one.
+constexpr int kCpuImageTokens = 4096;
+constexpr int kLeastEncoderRows = 64;  // that an op may take, however small the steps are
 
 constexpr int64_t kCardMargin = 512 * kMiB;
 constexpr int64_t kDisplayMargin = 1536 * kMiB;
@@ -47,13 +49,6 @@ std::vector<int> graph_sizes_up_to(int max_batch_size) {
   return sizes;
 }
 
-// The three settings that can give way.
-struct Choice {
-  int session_len;
-  int prefill_chunk;
-  int max_batch_size;
-};
-
 class Planner {
  public:
   Planner(const ModelSpec& spec, const Settings& settings, const DeviceDescription& device)
@@ -67,12 +62,14 @@ class Planner {
         device_bytes_(std::min(free_bytes_, settings.gpu_memory.value_or(free_bytes_))) {
     WeightCounter counter(footprint_);
     // No rank holds more than rank 0.
-    needs_ = Decoder(spec, {0, settings.tp}, footprint_, counter, settings.kv_bits).needs();
+    decoder_ = std::make_shared<Decoder>(spec, Shard{0, settings.tp}, footprint_, counter, settings.kv_bits);
+    const Needs& needs = decoder_->needs();
+    if (spec.vision) encoder_weights_bytes_ = counter.bytes() - bytes_without_encoder();
     weights_bytes_ = counter.bytes();
     movable_bytes_ = card_ ? counter.looked_up_bytes() : 0;
     loading_bytes_ = counter.loading_bytes();
-    page_bytes_ = needs_.page_elements * size_of(DType::f16);
-    state_blocks_ = state_blocks(needs_.state_units, page_bytes_);
+    page_bytes_ = needs.page_elements * size_of(DType::f16);
+    state_blocks_ = state_blocks(needs.state_units, page_bytes_);
   }
 
   // The embedding goes to the host before any setting gives way, since that costs only a row over the bus a token.
@@ -83,7 +80,7 @@ class Planner {
     moved.weights_bytes_ -= movable_bytes_;
     moved.host_embedding_bytes_ = movable_bytes_;
     Plan on_host = moved.fit();
-    if (on_device.fits && merit(on_host) <= merit(on_device)) return on_device;
+    if (on_device.fits && merit(on_host, spec_) <= merit(on_device, spec_)) return on_device;
 
     const int64_t needed = settings_.tp * movable_bytes_ + on_host.staging_bytes + loading_bytes_ + kHostReserve;
     if (needed <= host_bytes_) return on_host;
@@ -98,19 +95,27 @@ class Planner {
   }
 
  private:
-  // The reverse of the order in which settings give way.
-  static std::tuple<bool, int, int, int, int> merit(const Plan& plan) {
-    return {plan.fits, std::min(plan.session_len, kContextFloor), plan.max_batch_size, plan.prefill_chunk,
-            plan.session_len};
+  int64_t bytes_without_encoder() const {
+    ModelSpec text = spec_;
+    text.vision.reset();
+    WeightCounter counter(footprint_);
+    const Decoder counted(text, {0, settings_.tp}, footprint_, counter, settings_.kv_bits);
+    return counter.bytes();
+  }
+
+  int wanted_image_tokens() const {
+    if (!spec_.vision || spec_.vision->tile > 0) return 0;
+    const int own = settings_.model_image_tokens;
+    return std::min(settings_.max_image_tokens.value_or(card_ ? own : std::min(own, kCpuImageTokens)), own);
   }
 
   Plan fit() const {
     const Choice wanted{settings_.session_len.value_or(spec_.context),
                         settings_.max_prefill_token_num.value_or(card_ ? 8192 : kSmallChunk),
-                        settings_.max_batch_size.value_or(card_ ? 128 : 64)};
+                        settings_.max_batch_size.value_or(card_ ? 128 : 64), wanted_image_tokens()};
     Choice choice = wanted;
     if (!settings_.session_len) choice.session_len = std::min(choice.session_len, kMaxSessionLen);
-    if (!settings_.session_len || cache_given()) {
+    if (!settings_.session_len || settings_.cache_given()) {
       const int64_t pool_tokens = std::clamp<int64_t>(page_limit() - state_blocks_, 1, kMaxPages) * kPageTokens;
       choice.session_len = std::min<int64_t>(choice.session_len, pool_tokens);
     }
@@ -121,7 +126,7 @@ class Planner {
       return refused;
     }
 
-    Plan plan = size(lower(choice));
+    Plan plan = size(lower(choice, spec_, settings_, [this](const Choice& each) { return size(each).fits; }));
     if (plan.fits) {
       plan.notes = notes(wanted, plan);
     } else {
@@ -129,9 +134,6 @@ class Planner {
     }
     return plan;
   }
-
-  bool cache_given() const { return settings_.cache_tokens || settings_.cache_max_entry_count; }
-  bool fits(const Choice& choice) const { return size(choice).fits; }
 
   // The pool's size if that was given, and otherwise the most that it may be, whatever the workspace leaves.
   int64_t page_limit() const {
@@ -152,7 +154,7 @@ class Planner {
 
   // One session and its state. A long session that the plan chose also leaves room for its snapshots.
   int64_t needed_pages(int session_len) const {
-    const bool chosen = !settings_.session_len && !cache_given() && session_len > kContextFloor;
+    const bool chosen = !settings_.session_len && !settings_.cache_given() && session_len > kContextFloor;
     return pages_for(session_len) + state_blocks_ * (chosen && settings_.prefix_caching ? 1 + kSnapshotsEach : 1);
   }
 
@@ -177,44 +179,13 @@ class Planner {
     return "";
   }
 
-  // The context gives way down to its floor, then the chunk, then the batch, and then the context again.
-  Choice lower(Choice choice) const {
-    if (fits(choice)) return choice;
-    int longest = choice.session_len;
-    if (!settings_.session_len) choice.session_len = std::min(longest, kContextFloor);
-    // A cache of a given size holds the same context whatever else is lowered, so only there does the context recover.
-    if (!fits(choice) && !cache_given()) longest = choice.session_len;
-    while (!settings_.max_prefill_token_num && choice.prefill_chunk > kSmallChunk && !fits(choice)) {
-      choice.prefill_chunk /= 2;
-    }
-    while (!settings_.max_batch_size && choice.max_batch_size > 1 && !fits(choice)) choice.max_batch_size /= 2;
-    if (!settings_.session_len) choice.session_len = longest_session(choice, longest);
-    return choice;
-  }
-
-  // The longest that fits, up to `longest`; one page's worth if none does.
-  int longest_session(Choice choice, int longest) const {
-    const auto tokens = [longest](int64_t pages) { return std::min<int64_t>(pages * kPageTokens, longest); };
-    int64_t least = 1, most = pages_for(longest);
-    while (least < most) {
-      const int64_t pages = (least + most + 1) / 2;
-      choice.session_len = tokens(pages);
-      if (fits(choice)) {
-        least = pages;
-      } else {
-        most = pages - 1;
-      }
-    }
-    return tokens(least);
-  }
-
   int64_t driver_bytes(int64_t graphs) const {
     const int64_t layers = spec_.layers.size();
     return card_ ? kKernelBytes + graphs * layers * kGraphLayerBytes : 0;
   }
 
   int64_t margin(int64_t driver) const {
-    if (cache_given()) return driver;
+    if (settings_.cache_given()) return driver;
     // What gpu_memory holds back is already free for a display, or for the rest of a CPU's process.
     const int64_t held_back = free_bytes_ - device_bytes_;
     if (!card_) return std::max<int64_t>(std::min(free_bytes_ / 16, kCardMargin) - held_back, 0);
@@ -225,6 +196,7 @@ class Planner {
     Plan plan;
     plan.device_bytes = device_bytes_;
     plan.weights_bytes = weights_bytes_;
+    plan.encoder_weights_bytes = encoder_weights_bytes_;
     plan.host_embedding_bytes = host_embedding_bytes_;
     plan.loading_bytes = loading_bytes_;
     plan.kv_bytes_per_token = page_bytes_ / kPageTokens;
@@ -246,11 +218,15 @@ class Planner {
     plan.busy_prefill_chunk = std::min(plan.prefill_chunk, settings_.max_prefill_token_num.value_or(kSmallChunk));
     plan.step_tokens = std::max(plan.prefill_chunk, plan.busy_prefill_chunk + plan.max_batch_size - 1);
     if (card_ && settings_.graphs) plan.graph_sizes = graph_sizes_up_to(plan.max_batch_size);
-    plan.limits = needs_.limits;
+    plan.limits = decoder_->needs().limits;
     plan.limits.tokens = plan.step_tokens;
     plan.limits.sequences = plan.max_batch_size;
     plan.limits.context = plan.session_len;
     plan.limits.threads = settings_.threads;
+    if (spec_.vision) {
+      plan.images = plan_images(spec_, std::min(choice.image_tokens, plan.session_len), plan.prefill_chunk);
+      raise_to(plan.limits.tokens, kLeastEncoderRows);
+    }
 
     plan.workspace_bytes = pooled_bytes(footprint_.scratch_bytes(plan.limits));
     const auto count = [&plan](const std::string&, DType dtype, int64_t rows, int64_t columns, Memory memory) {
@@ -258,7 +234,7 @@ class Planner {
       total += pooled_bytes(rows * columns * size_of(dtype));
       return Buffer();
     };
-    const Workspace counted(plan, 0, needs_, footprint_.activation, count);
+    plan.encoder_workspace_bytes = Workspace(plan, 0, *decoder_, footprint_.activation, count).encoder_bytes;
     plan.driver_bytes = driver_bytes(plan.graph_sizes.size());
     plan.margin_bytes = margin(plan.driver_bytes);
 
@@ -266,7 +242,7 @@ class Planner {
     const int64_t needed = needed_pages(plan.session_len);
     int64_t pages = page_limit();
     if (!settings_.cache_tokens) pages = std::min(pages, useful_pages(choice));
-    if (!cache_given()) pages = std::min(pages, room);
+    if (!settings_.cache_given()) pages = std::min(pages, room);
     plan.fits = needed <= pages && pages <= room && (card_ || can_load());
     plan.pages = std::max(pages, needed);
     plan.cache_bytes = plan.pages * page_bytes_;
@@ -300,7 +276,7 @@ class Planner {
     } else if (plan.session_len > spec_.context) {
       note("session_len is ", plan.session_len, ", but the model was made for ", spec_.context, " tokens.");
     }
-    if (plan.prefill_chunk < useful_chunk({plan.session_len, wanted.prefill_chunk, plan.max_batch_size})) {
+    if (plan.prefill_chunk < useful_chunk({plan.session_len, wanted.prefill_chunk, plan.max_batch_size, 0})) {
       note("max_prefill_token_num was lowered from ", wanted.prefill_chunk, " to ", plan.prefill_chunk,
            ", to fit in memory.");
     } else if (plan.prefill_chunk < wanted.prefill_chunk && settings_.max_prefill_token_num) {
@@ -309,6 +285,13 @@ class Planner {
     if (plan.max_batch_size < wanted.max_batch_size) {
       note("max_batch_size was lowered from ", wanted.max_batch_size, " to ", plan.max_batch_size,
            ", to fit in memory.");
+    }
+    if (wanted.image_tokens == 0 && settings_.max_image_tokens) {
+      note("max_image_tokens is not used, because the model ",
+           spec_.vision ? "cuts pictures into tiles of one size." : "is run without a vision encoder.");
+    } else if (plan.images && plan.images->tile_tokens < std::min(wanted.image_tokens, plan.session_len)) {
+      note("max_image_tokens was lowered from ", wanted.image_tokens, " to ", plan.images->tile_tokens,
+           ", to fit in memory. Larger pictures are scaled down.");
     }
     if (settings_.cache_max_entry_count && settings_.cache_tokens) {
       note("cache_max_entry_count is not used, because cache_tokens gives the cache's size.");
@@ -334,7 +317,7 @@ class Planner {
         device_bytes_ < free_bytes_ ? "gpu_memory allows " : "The free memory is ", format_bytes(device_bytes_));
     if (total > device_bytes_) return text + ".";
     if (!card_ && !can_load()) return concat(text, ", but loading takes about ", format_bytes(loading_peak()), ".");
-    if (!cache_given())
+    if (!settings_.cache_given())
       return text + ", and unless its size is given, the cache takes at most a quarter of what is free.";
     return text + ", and cache_max_entry_count's share of what the weights leave is less than that cache.";
   }
@@ -344,8 +327,9 @@ class Planner {
   Footprint footprint_;
   bool card_, display_;
   int64_t host_bytes_;
-  int64_t free_bytes_, device_bytes_;  // for one rank, before and after gpu_memory
-  Needs needs_;
+  int64_t free_bytes_, device_bytes_;       // for one rank, before and after gpu_memory
+  std::shared_ptr<const Decoder> decoder_;  // of empty buffers
+  int64_t encoder_weights_bytes_ = 0;
   int64_t weights_bytes_ = 0;  // on the device
   int64_t movable_bytes_ = 0;  // of the weights, what may be on the host instead
   int64_t host_embedding_bytes_ = 0, loading_bytes_ = 0, page_bytes_ = 0, state_blocks_ = 0;

@@ -13,6 +13,17 @@ bool likelier(const TokenLogprob& first, const TokenLogprob& second) {
   return first.logprob != second.logprob ? first.logprob > second.logprob : first.token < second.token;
 }
 
+// With their tokens numbered as in the batch.
+std::vector<EmbeddingRun> embeddings_of(const Step& step, const std::vector<Placement>& placements) {
+  std::vector<EmbeddingRun> runs;
+  for (size_t index = 0; index < step.sequences.size(); ++index) {
+    for (const auto [token, row, count] : step.sequences[index].embeddings) {
+      runs.push_back({placements[index].first_token + token, row, count});
+    }
+  }
+  return runs;
+}
+
 }  // namespace
 
 Rank::Rank(Backend& backend, Communicator* communicator, const Plan& plan, int token_limit)
@@ -79,7 +90,8 @@ void Rank::enqueue(const Step& step, const StepShape& shape) {
   upload_copies(step, flight);
   const int64_t restores = step.restores.size(), saves = step.saves.size();
   model_->copy_blocks({0, restores});
-  if (shape.sequences > 0) model_->run(shape);
+  if (step.encoding) model_->encode(step.encoding, *flight.staging.pixels);
+  if (shape.sequences > 0) model_->run(shape, embeddings_of(step, flight.placements));
   model_->copy_blocks({restores, saves});
   if (samples_) download_results(flight);
   stream_.record(flight.done);
@@ -100,7 +112,7 @@ void Rank::upload_counts(const StepSequence& sequence) {
 void Rank::upload_tables(const Step& step, const StepShape& shape, Flight& flight) {
   const Tensor& staged = *flight.staging.tables;
   allocator_.use_on_host("launch", {"tables", staged, Access::write});
-  const int64_t used = write_tables(step, shape, plan_.state_blocks, staged, flight.placements);
+  const int64_t used = write_tables(step, shape, plan_, staged, flight.placements);
   copy(allocator_, model_->workspace().tables->first_rows(used), staged.first_rows(used), stream_);
 }
 

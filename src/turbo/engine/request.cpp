@@ -113,13 +113,15 @@ Logits allocate_logits(int64_t tokens, int64_t vocabulary) {
 
 }  // namespace
 
-Job make_job(const Request& request, const Vocabulary& vocabulary, int session_len) {
+Job make_job(const Request& request, const Vocabulary& vocabulary, int session_len,
+             const std::optional<ImagePlan>& images) {
   const auto length = static_cast<int64_t>(request.prompt.size());
   require<RequestError>(length > 0, "the prompt is empty");
   require<RequestError>(length + (request.logits ? 0 : 1) <= session_len, "the prompt is too long: it has ", length,
                         " tokens, and session_len is ", session_len, request.logits ? "" : ", the answer included");
   Job job;
   job.prompt = token_ids("prompt", request.prompt, vocabulary);
+  job.tiles = PromptTiles(request.tiles, static_cast<int>(length), images);
   if (request.logits) {
     job.logits = allocate_logits(length, vocabulary.size);
     return job;

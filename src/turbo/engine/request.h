@@ -40,6 +40,7 @@ struct Request {
   // For a hybrid model: lengths of the prompt's prefixes that later prompts are likely to share. None stands for its
   // end.
   std::vector<int64_t> snapshot_points;
+  std::vector<Tile> tiles;  // of its images, in the order of the prompt
 };
 
 struct Logits {
@@ -53,6 +54,7 @@ struct Logits {
 // A request that has passed the door.
 struct Job {
   std::vector<int32_t> prompt;
+  PromptTiles tiles;
   int max_new_tokens = 0;
   std::vector<int32_t> stop_ids;  // sorted
   std::shared_ptr<const SamplingParams> sampling;
@@ -63,7 +65,8 @@ struct Job {
 };
 
 // Throws RequestError, naming the field, or OutOfMemoryError if the host has no room for the logits.
-Job make_job(const Request& request, const Vocabulary& vocabulary, int session_len);
+Job make_job(const Request& request, const Vocabulary& vocabulary, int session_len,
+             const std::optional<ImagePlan>& images = std::nullopt);
 
 // Drops the bits from token_limit on. Throws RequestError if there are too few words.
 TokenMask make_mask(const uint32_t* words, int64_t count, const Vocabulary& vocabulary);
@@ -83,6 +86,7 @@ struct Update {
   double queued_seconds = 0;                  // from `submit` to its first admission; 0 until then
   std::optional<FinishReason> finish_reason;  // on a request's last update
   std::string error;
+  bool fault = false;  // the error is the engine's, and not this request's own
   Logits logits;
 };
 

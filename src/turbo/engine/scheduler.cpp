@@ -5,52 +5,9 @@
 #include <utility>
 
 #include "turbo/core/error.h"
-#include "turbo/core/math.h"
 
 namespace turbo {
 namespace {
-
-// About the depth at which a token's attention costs as much as its products with the weights.
-constexpr int kCostDoublingDepth = 32768;
-
-// What is left of a prompt, and how much of that goes in this step.
-struct Prefill {
-  int start = 0;
-  int remaining = 0;
-  int reach = 0;  // the longest chunk: a snapshot can be taken only where one ends
-  int chunk = 0;
-
-  // A budget is in tokens at depth 0. Deeper ones cost more, so chunks shrink and a step's time stays bounded.
-  int64_t token_cost() const { return 1 + start / kCostDoublingDepth; }
-  // Lengthens the chunk, and returns what that cost.
-  int64_t spend(int64_t budget) {
-    const int64_t tokens = std::min<int64_t>(reach - chunk, ceil_div(budget, token_cost()));
-    chunk += static_cast<int>(tokens);
-    return std::min(budget, tokens * token_cost());
-  }
-};
-
-// While others decode, each prompt adds at most a small chunk to the step. So one long prompt barely holds up a
-// stream, and yet a burst of prompts goes through in full steps.
-int64_t prefill_budget(const std::vector<Prefill>& prefills, int decoding, const Plan& plan) {
-  const int64_t most = std::min(plan.prefill_chunk, plan.step_tokens - decoding);
-  if (decoding == 0) return most;
-  int64_t busy = 0;
-  for (const Prefill& prefill : prefills) {
-    busy += std::min<int64_t>(prefill.reach * prefill.token_cost(), plan.busy_prefill_chunk);
-  }
-  return std::min(most, busy);
-}
-
-// Oldest first, except that prompts much shorter than the oldest may overtake it with up to half of the budget.
-void choose_chunks(std::vector<Prefill>& prefills, int64_t budget) {
-  int64_t overtaking = 0;
-  for (Prefill& prefill : prefills) {
-    if (prefill.remaining <= prefills.front().remaining / 2) overtaking += prefill.spend(budget / 2 - overtaking);
-  }
-  budget -= overtaking;
-  for (Prefill& prefill : prefills) budget -= prefill.spend(budget);
-}
 
 // Why a sample cannot be delivered; empty if it can.
 std::string fault_in(const SequenceResult& result, int position, int token_limit) {
@@ -74,6 +31,7 @@ Scheduler::Scheduler(const Plan& plan, const Vocabulary& vocabulary, int page_to
       page_tokens_(page_tokens),
       cache_(plan.pages, page_tokens, hybrid()),
       states_(cache_, plan.state_blocks),
+      tiles_(plan_, page_tokens),
       free_slots_(plan.max_batch_size) {
   require(cache_.pages_for(plan.session_len) + plan.state_blocks <= plan.pages, "a session of ", plan.session_len,
           " tokens", hybrid() ? ", with its recurrent state," : "", " does not fit in ", plan.pages, " pages");
@@ -84,12 +42,13 @@ Scheduler::Scheduler(const Plan& plan, const Vocabulary& vocabulary, int page_to
 }
 
 void Scheduler::add(RequestId id, Job job) {
-  Sequence& sequence = waiting_[id];
+  Sequence& sequence = (job.guided ? parked_ : waiting_)[id];
   sequence.update.request = id;
   sequence.tokens = job.prompt;
   // The last token of an answer is never run.
   sequence.position_limit = sequence.length() + std::max(job.max_new_tokens - 1, 0);
   sequence.points = SnapshotPoints(job, plan_, page_tokens_);
+  if (!plan_.prefix_caching) job.tiles.make_private(id);
   sequence.job = std::move(job);
   if (sequence.job.max_new_tokens == 0 && !sequence.job.logits.values) {
     sequence.update.finish_reason = FinishReason::length;
@@ -98,9 +57,14 @@ void Scheduler::add(RequestId id, Job job) {
 }
 
 Scheduler::Sequence* Scheduler::find_open(RequestId id) {
-  auto& sequences = running_.count(id) ? running_ : waiting_;
+  auto& sequences = running_.count(id) ? running_ : parked_.count(id) ? parked_ : waiting_;
   const auto found = sequences.find(id);
   return found == sequences.end() || found->second.ended() ? nullptr : &found->second;
+}
+
+// A guided one needs its mask first, so a grammar that is slow to compile holds no slot.
+std::map<RequestId, Scheduler::Sequence>& Scheduler::queue_for(const Sequence& sequence) {
+  return sequence.lacks_mask() ? parked_ : waiting_;
 }
 
 void Scheduler::cancel(RequestId id) {
@@ -123,6 +87,7 @@ void Scheduler::allow(RequestId id, TokenMask mask) {
   if (!sequence) return;
   if (!sequence->lacks_mask() || sequence->steps_in_flight > 0) return fail(id, "a mask came that was not asked for");
   sequence->mask = std::move(mask);
+  if (parked_.count(id)) waiting_.insert(parked_.extract(id));
 }
 
 std::optional<Step> Scheduler::schedule() {
@@ -134,7 +99,7 @@ std::optional<Step> Scheduler::schedule() {
   const bool held_up_by_copies = admit();
   add_prefills(step, flight);
   if (!held_up_by_copies) add_saves(step, flight);
-  if (step.sequences.empty()) return std::nullopt;
+  if (step.sequences.empty() && !step.encoding) return std::nullopt;
   step.freed_pages = cache_.take_freed();
   flights_.push_back(std::move(flight));
   ++steps_;
@@ -166,13 +131,13 @@ bool Scheduler::make_room_to_decode() {
 void Scheduler::preempt_youngest() {
   const auto youngest = std::prev(running_.end());
   vacate(youngest->second);
-  waiting_.insert(running_.extract(youngest));
+  std::map<RequestId, Sequence>& queue = queue_for(youngest->second);
+  queue.insert(running_.extract(youngest));
   ++preemptions_;
 }
 
 // A sequence gets its state and the pages for all its tokens at once, and only if that leaves a page for each one that
 // may grow. So whatever is admitted can run for a while, and is not preempted just after its prefill.
-// A guided one needs its mask first, so a grammar that is slow to compile holds no slot.
 // Returns whether the next in line lacks only the room of snapshots that steps are copying.
 bool Scheduler::admit() {
   const auto may_grow = [&](const Sequence& sequence, int pages) {
@@ -182,13 +147,14 @@ bool Scheduler::admit() {
   for (const auto& [id, sequence] : running_) {
     headroom += may_grow(sequence, static_cast<int>(sequence.table.pages.size()));
   }
-  for (auto next = waiting_.begin(); next != waiting_.end() && !free_slots_.empty();) {
-    const auto candidate = next++;
+  while (!waiting_.empty() && !free_slots_.empty()) {
+    const auto candidate = waiting_.begin();
     Sequence& sequence = candidate->second;
-    if (sequence.lacks_mask()) continue;
+    ++queue_visits_;
     const int pages = cache_.pages_for(sequence.length());
     const int reusable = reusable_tokens(sequence);
-    const int shared = cache_.shared_pages(sequence.tokens, hybrid() ? resumable_tokens(sequence, reusable) : reusable);
+    const int shared =
+        cache_.shared_pages(sequence.content(), hybrid() ? resumable_tokens(sequence, reusable) : reusable);
     headroom += may_grow(sequence, pages);
     const int lacking = plan_.state_blocks + pages - shared + headroom - states_.available();
     if (lacking > 0) return lacking <= states_.pinned_blocks();
@@ -211,7 +177,7 @@ int Scheduler::reusable_tokens(const Sequence& sequence) const {
 // Until its first chunk is scheduled, a sequence can still gain from what older ones publish.
 void Scheduler::skip_cached_prefix(Sequence& sequence) {
   if (sequence.scheduled > sequence.table.indexed * page_tokens_) return;
-  cache_.reuse(sequence.table, sequence.tokens, hybrid() ? claim_snapshot(sequence) : reusable_tokens(sequence));
+  cache_.reuse(sequence.table, sequence.content(), hybrid() ? claim_snapshot(sequence) : reusable_tokens(sequence));
   sequence.scheduled = sequence.table.indexed * page_tokens_;
   if (sequence.length() == sequence.prompt_length()) sequence.update.cached_tokens = sequence.scheduled;
 }
@@ -229,38 +195,12 @@ void Scheduler::add_decodes(Step& step, Flight& flight) {
   }
 }
 
-void Scheduler::add_prefills(Step& step, Flight& flight) {
-  std::vector<Sequence*> sequences;
-  std::vector<Prefill> prefills;
-  for (auto& [id, sequence] : running_) {
-    if (!sequence.prefilling()) continue;
-    skip_cached_prefix(sequence);
-    if (sequence.source) add_restore(sequence, step, flight);
-    sequences.push_back(&sequence);
-    const int start = sequence.scheduled, end = sequence.length();
-    prefills.push_back({start, end - start, std::min(end, sequence.points.after(start)) - start});
-  }
-  choose_chunks(prefills, prefill_budget(prefills, static_cast<int>(step.sequences.size()), plan_));
-
-  for (size_t i = 0; i < prefills.size(); ++i) {
-    const auto [start, remaining, reach, chunk] = prefills[i];
-    if (chunk == 0) continue;
-    Sequence& sequence = *sequences[i];
-    sequence.prefilled = chunk == remaining;
-    StepSequence& entry = enter(sequence, chunk, step, flight);
-    entry.tokens.assign(sequence.tokens.begin() + start, sequence.tokens.begin() + start + chunk);
-    if (entry.sampling && entry.sampling->row.penalized()) entry.history = sequence.tokens;
-    if (const Logits& logits = sequence.job.logits; logits.values) {
-      entry.logits = logits.values.get() + start * logits.vocabulary;
-    }
-  }
-}
-
 StepSequence& Scheduler::enter(Sequence& sequence, int token_count, Step& step, Flight& flight) {
   StepSequence& entry = step.sequences.emplace_back();
   entry.slot = sequence.slot;
   entry.start = sequence.scheduled;
   entry.state = sequence.state;
+  entry.rope_shifts = sequence.job.tiles.rope_shifts(entry.start, token_count);
   entry.prompt_length = sequence.prompt_length();
   if (sequence.prefilled) entry.sampling = sequence.job.sampling;
   if (entry.sampling && sequence.job.guided) {
@@ -309,6 +249,7 @@ void Scheduler::accept(Sequence& sequence, SequenceResult& result) {
   update.error = fault_in(result, sequence.length(), vocabulary_.token_limit);
   if (!update.error.empty()) {
     update.finish_reason = FinishReason::error;
+    update.fault = result.tokens.front().token != kNothingAllowed;
     return;
   }
   publish(sequence);
@@ -330,7 +271,7 @@ void Scheduler::accept(Sequence& sequence, SequenceResult& result) {
 // Called when the logits after `tokens` have proved finite, which keeps NaN out of the prefix index.
 void Scheduler::publish(Sequence& sequence) {
   if (!plan_.prefix_caching) return;
-  const std::vector<PageId> replaced = cache_.publish(sequence.table, sequence.tokens, sequence.length());
+  const std::vector<PageId> replaced = cache_.publish(sequence.table, sequence.content(), sequence.length());
   publish_snapshots(sequence);
   if (sequence.steps_in_flight == 0) return cache_.release(replaced);
   std::vector<PageId>& later = flights_.back().replaced_pages;
@@ -349,7 +290,7 @@ void Scheduler::report(Sequence& sequence) {
     update.cached_tokens = updates_.back().cached_tokens;
   } else if (sequence.steps_in_flight == 0) {
     updates_.push_back(std::move(update));
-    if (waiting_.erase(id) > 0) return;
+    if (waiting_.erase(id) + parked_.erase(id) > 0) return;
     vacate(sequence);
     running_.erase(id);
   }
@@ -370,11 +311,12 @@ std::vector<RequestId> Scheduler::take_admitted() { return std::exchange(admitte
 Stats Scheduler::stats() const {
   Stats stats;
   stats.running = static_cast<int>(running_.size());
-  stats.waiting = static_cast<int>(waiting_.size());
+  stats.waiting = static_cast<int>(waiting_.size() + parked_.size());
   stats.pages_total = cache_.pool().total();
   stats.pages_in_use = cache_.pool().in_use() - states_.snapshot_blocks();
   stats.pages_cached = cache_.pool().cached() + states_.snapshot_blocks();
   stats.preemptions = preemptions_;
+  stats.encoded_tiles = tiles_.encoded_tiles();
   return stats;
 }
 
@@ -393,6 +335,7 @@ void Scheduler::audit() const {
     for (const Flight::Copy& copy : flight.copies) pins.push_back(copy.snapshot);
   }
   states_.audit(std::move(held), pins, unproven);
+  tiles_.audit();
   std::sort(slots.begin(), slots.end());
   require(static_cast<int>(slots.size()) == plan_.max_batch_size &&
               std::adjacent_find(slots.begin(), slots.end()) == slots.end(),

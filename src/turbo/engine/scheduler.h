@@ -13,6 +13,7 @@
 #include "turbo/engine/request.h"
 #include "turbo/engine/snapshot_points.h"
 #include "turbo/engine/step.h"
+#include "turbo/engine/tile_scheduler.h"
 #include "turbo/ops/kv_layout.h"
 
 namespace turbo {
@@ -24,11 +25,13 @@ struct Stats {
   int pages_in_use = 0;  // held by requests, their recurrent states included
   int pages_cached = 0;  // held only by the prefix index, or by snapshots of states
   int64_t preemptions = 0;
+  int64_t encoded_tiles = 0;
   std::optional<std::string> fault;  // why the engine has stopped
 };
 
 // Requests are admitted oldest first and preempted youngest first, so the oldest is in every step until its last has
-// been scheduled. The exception is a guided one that lacks its mask: it is passed over, in the queue and in a step.
+// been scheduled, or else its images are. The exception is a guided one that lacks its mask: it is passed over, in the
+// queue and in a step. The work of a step does not grow with the queue.
 class Scheduler {
  public:
   Scheduler(const Plan& plan, const Vocabulary& vocabulary, int page_tokens = kPageTokens);
@@ -51,9 +54,11 @@ class Scheduler {
   std::vector<RequestId> take_admitted();
 
   int steps_in_flight() const { return static_cast<int>(flights_.size()); }
-  bool idle() const { return running_.empty() && waiting_.empty(); }
+  bool idle() const { return running_.empty() && waiting_.empty() && parked_.empty(); }
   Stats stats() const;
-  // Throws unless every page, snapshot and slot is accounted for.
+  // How often admission has looked at a request that waits: all that steps do with the queue.
+  int64_t queue_visits() const { return queue_visits_; }
+  // Throws unless every page, snapshot, slot and block of embeddings is accounted for.
   void audit() const;
 
  private:
@@ -83,6 +88,8 @@ class Scheduler {
 
     int length() const { return static_cast<int>(tokens.size()); }
     int prompt_length() const { return static_cast<int>(job.prompt.size()); }
+    Content content() const { return {tokens, &job.tiles.spans()}; }
+    TileScheduler::Reader reader() const { return {&job.tiles, scheduled}; }
     bool ended() const { return update.finish_reason.has_value(); }
     bool prefilling() const { return !ended() && !prefilled; }
     bool will_decode() const { return !ended() && prefilled && scheduled < position_limit; }
@@ -107,6 +114,7 @@ class Scheduler {
 
   bool hybrid() const { return plan_.state_blocks > 0; }
   Sequence* find_open(RequestId id);
+  std::map<RequestId, Sequence>& queue_for(const Sequence& sequence);
   bool mask_is_due() const;
   bool make_room_to_decode();
   void preempt_youngest();
@@ -116,6 +124,8 @@ class Scheduler {
   void grow(Sequence& sequence, int token_count);
   void add_decodes(Step& step, Flight& flight);
   void add_prefills(Step& step, Flight& flight);
+  int reach_of(const Sequence& sequence) const;
+  void add_chunk(Sequence& sequence, int token_count, Step& step, Flight& flight);
   StepSequence& enter(Sequence& sequence, int token_count, Step& step, Flight& flight);
 
   void accept(Sequence& sequence, SequenceResult& result);
@@ -137,14 +147,17 @@ class Scheduler {
   int page_tokens_;
   PageCache cache_;
   StateStore states_;
+  TileScheduler tiles_;
   std::vector<int> free_slots_;
   std::map<RequestId, Sequence> running_;
   std::map<RequestId, Sequence> waiting_;
+  std::map<RequestId, Sequence> parked_;  // they join the queue when their masks come
   std::deque<Flight> flights_;
   std::vector<Update> updates_;
   std::vector<RequestId> admitted_;
   int64_t steps_ = 0;  // scheduled so far
   int64_t preemptions_ = 0;
+  int64_t queue_visits_ = 0;
 };
 
 }  // namespace turbo

@@ -15,12 +15,12 @@ void add_copies(std::vector<BlockCopy>& copies, const std::vector<PageId>& sourc
 
 // The longest prefix of the first `count` tokens that has both its pages and a snapshot.
 int Scheduler::resumable_tokens(const Sequence& sequence, int count) const {
-  return states_.resumable_pages(cache_.match(sequence.table, sequence.tokens, count)) * page_tokens_;
+  return states_.resumable_pages(cache_.match(sequence.table, sequence.content(), count)) * page_tokens_;
 }
 
 // Claims the best snapshot for a sequence that has run nothing yet, unless it has one as good. Returns its position.
 int Scheduler::claim_snapshot(Sequence& sequence) {
-  const std::vector<PageId> prefix = cache_.match(sequence.table, sequence.tokens, reusable_tokens(sequence));
+  const std::vector<PageId> prefix = cache_.match(sequence.table, sequence.content(), reusable_tokens(sequence));
   const int position = states_.resumable_pages(prefix) * page_tokens_;
   sequence.points.set_fork(static_cast<int>(prefix.size()) * page_tokens_);
   if (position <= sequence.scheduled) return sequence.scheduled;
@@ -66,7 +66,7 @@ bool Scheduler::is_saved(const Sequence& sequence, int position) const {
     if (other.ended() || position > other.length()) continue;
     for (const Saved& saved : other.unproven) {
       if (saved.position != position || !states_.holds(saved.snapshot)) continue;
-      if (std::equal(other.tokens.begin(), other.tokens.begin() + position, sequence.tokens.begin())) return true;
+      if (other.content().begins_like(sequence.content(), position)) return true;
     }
   }
   return resumable_tokens(sequence, position) == position;

@@ -10,7 +10,9 @@ SnapshotPoints::SnapshotPoints(const Job& job, const Plan& plan, int page_tokens
   if (plan.state_blocks == 0 || !plan.prefix_caching || job.logits.values) return;
   interval_ = round_up(plan.snapshot_interval, page_tokens);
   const int latest = static_cast<int>(job.prompt.size()) - 1;  // a prompt's last token is always run
-  for (const int given : job.snapshot_points.empty() ? std::vector{latest} : job.snapshot_points) {
+  std::vector<int> wanted = job.snapshot_points.empty() ? std::vector{latest} : job.snapshot_points;
+  wanted.insert(std::upper_bound(wanted.begin(), wanted.end(), job.tiles.end()), job.tiles.end());
+  for (const int given : wanted) {
     const int point = std::min(given, latest) / page_tokens * page_tokens;
     if (point > last_named()) named_.push_back(point);
   }

@@ -25,7 +25,8 @@ class SnapshotPoints {
   // Empty if `position` is not a point.
   std::optional<Worth> worth_at(int position) const;
 
-  // Those that the request gave, or else the end of its prompt, ascending. The next turn should resume at the last.
+  // Those that the request gave, or else the end of its prompt, and the end of its last image, ascending.
+  // The next turn should resume at the last.
   const std::vector<int>& named() const { return named_; }
   int last_named() const { return named_.empty() ? 0 : named_.back(); }
   // Up to here, an earlier prompt was the same.

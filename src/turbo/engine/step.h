@@ -6,6 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "turbo/cache/embedding_store.h"
+#include "turbo/engine/tiles.h"
+#include "turbo/models/vision_work.h"
 #include "turbo/ops/batch.h"
 #include "turbo/ops/sampling.h"
 
@@ -26,10 +29,15 @@ struct StepSequence {
   std::vector<int32_t> tokens;  // empty: one token, which the previous step leaves on the device with its position
   std::vector<int32_t> pages;   // enough for all positions up to its last token
   std::vector<int32_t> state;   // the Plan::state_blocks blocks of its recurrent state
+  // Those of `tokens` whose embeddings are an image's, from the table where these wait.
+  std::vector<EmbeddingRun> embeddings{};
+  // One for each token, but the last stands for all that follow, and none for zeros.
+  std::vector<RopeShift> rope_shifts{};
   // Set if its last token is followed by a sample.
   std::shared_ptr<const SamplingParams> sampling;
   TokenMask mask;  // of that sample; empty for none
   // For a penalized sequence's first sample in this slot: all its tokens so far, from which its counts are made.
+  // Those of images are kPadding.
   std::vector<int32_t> history;
   int prompt_length = 0;
   // If set, [tokens, vocabulary] floats of host memory for the logits of every token.
@@ -38,12 +46,24 @@ struct StepSequence {
   int token_count() const { return tokens.empty() ? 1 : static_cast<int>(tokens.size()); }
 };
 
+// The vision encoder's part of a step, which runs before the decoder's. Work on some tiles may span several steps, and
+// is abandoned when work on others begins.
+struct Encoding {
+  ImageShape shape;
+  Range pieces;                                       // of that shape's VisionWork
+  std::vector<std::shared_ptr<const Pixels>> pixels;  // of each tile, with the first piece
+  std::vector<EmbeddingRun> rows;                     // where the embeddings of all its tokens go
+
+  explicit operator bool() const { return pieces.count > 0; }
+};
+
 struct Step {
   std::vector<StepSequence> sequences;  // in any order
   std::vector<int32_t> freed_pages;     // since the last step; with checks on they are filled with NaN first
   // Of recurrent states: from snapshots before the model runs, and to snapshots after it. Each has at most one state
   // for each batch slot, and no block in it is both a source and a target.
   std::vector<BlockCopy> restores{}, saves{};
+  Encoding encoding{};
 };
 
 // Ids are as the device gave them. The scheduler checks them, so that a bad one fails only its own request.

@@ -10,14 +10,16 @@ namespace {
 
 constexpr int64_t kBiasColumns = kRecordColumns<TokenBias>;
 
+bool shifts_rope(const Plan& plan) { return plan.images && plan.images->multimodal_rope; }
+
 void validate_range(const char* what, int64_t value, int64_t least, int64_t most) {
   require(value >= least && value <= most, "step: expected ", what, " from ", least, " to ", most, ", found ", value);
 }
 
-void validate_indices(const char* what, const std::vector<int32_t>& indices, int64_t count) {
+void validate_indices(const char* what, const std::vector<int32_t>& indices, int64_t count, int first = 0) {
   if (indices.empty()) return;
   const auto [least, most] = std::minmax_element(indices.begin(), indices.end());
-  validate_range(what, *least < 0 ? *least : *most, 0, count - 1);
+  validate_range(what, *least < first ? *least : *most, first, count - 1);
 }
 
 void validate(const StepSequence& sequence, const Plan& plan, int token_limit) {
@@ -31,7 +33,7 @@ void validate(const StepSequence& sequence, const Plan& plan, int token_limit) {
   validate_range("a number of state blocks", sequence.state.size(), plan.state_blocks, plan.state_blocks);
   validate_indices("a state block", sequence.state, plan.pages);
   validate_indices("a token id", sequence.tokens, vocabulary);
-  validate_indices("a token id", sequence.history, vocabulary);
+  validate_indices("a token id", sequence.history, vocabulary, kPadding);
   if (!sequence.sampling) return;
   const int64_t words = mask_words(token_limit);
   if (!sequence.mask.empty()) validate_range("a number of mask words", sequence.mask.size(), words, words);
@@ -50,8 +52,8 @@ void validate(const std::vector<BlockCopy>& copies, const Plan& plan) {
 // Appends sequences to the tables of a block in host memory.
 class TableWriter {
  public:
-  TableWriter(const Tensor& block, const StepShape& shape, int state_blocks, int64_t page_count)
-      : tables_(block, shape, state_blocks), biases_(ceil_div(page_count, kBiasColumns)) {}
+  TableWriter(const Tensor& block, const StepShape& shape, const Plan& plan, int64_t page_count)
+      : tables_(block, shape, plan), biases_(ceil_div(page_count, kBiasColumns)) {}
 
   Placement add(const StepSequence& sequence) {
     const bool on_device = sequence.tokens.empty();
@@ -61,6 +63,7 @@ class TableWriter {
     std::copy(sequence.tokens.begin(), sequence.tokens.end(), ids);
     std::copy(sequence.pages.begin(), sequence.pages.end(), tables_.pages.row<int32_t>(pages_));
     std::copy(sequence.state.begin(), sequence.state.end(), tables_.states.row<int32_t>(sequences_));
+    add_rope_shifts(sequence.rope_shifts, sequence.token_count());
     add_sequence(sequence.slot, sequence.token_count(), on_device ? kFromSlot : sequence.start, pages_);
     pages_ += sequence.pages.size();
     if (sequence.sampling) {
@@ -75,6 +78,7 @@ class TableWriter {
   void pad_sequences(int count) {
     while (sequences_ < count) {
       *tables_.token_ids.row<int32_t>(tokens_) = 0;
+      add_rope_shifts({}, 1);
       add_sequence(kPadding, 1, 0, 0);
     }
   }
@@ -86,6 +90,14 @@ class TableWriter {
   const int32_t* end() const { return tables_.biases.row<int32_t>(biases_); }
 
  private:
+  void add_rope_shifts(const std::vector<RopeShift>& shifts, size_t token_count) {
+    if (!tables_.rope_shifts) return;
+    for (size_t token = 0; token < token_count; ++token) {
+      *tables_.rope_shifts.row<RopeShift>(tokens_ + token) =
+          shifts.empty() ? RopeShift{} : shifts[std::min(token, shifts.size() - 1)];
+    }
+  }
+
   void add_sequence(int32_t slot, int32_t token_count, int32_t start, int32_t first_page) {
     *tables_.sequences.row<BatchSequence>(sequences_++) = {slot, tokens_, token_count, start, first_page};
     tokens_ += token_count;
@@ -123,7 +135,7 @@ StepShape StepShape::of(const Step& step) {
   return shape;
 }
 
-StepTables::StepTables(const Tensor& block, const StepShape& shape, int state_blocks) {
+StepTables::StepTables(const Tensor& block, const StepShape& shape, const Plan& plan) {
   Tensor rest = block;
   const auto take = [&rest](int64_t rows, int64_t columns) {
     const Tensor table = rest.view(DType::i32, rows, columns);
@@ -134,15 +146,19 @@ StepTables::StepTables(const Tensor& block, const StepShape& shape, int state_bl
   token_ids = take(shape.tokens, 1);
   sample_rows = take(shape.samples, kRecordColumns<SampleRow>);
   sampled_tokens = take(shape.samples, 1);
-  if (state_blocks > 0) states = take(shape.sequences, state_blocks);
+  if (plan.state_blocks > 0) states = take(shape.sequences, plan.state_blocks);
+  if (shifts_rope(plan)) rope_shifts = take(shape.tokens, kRopeAxes);
   pages = rest;
   biases = rest.view(DType::i32, rest.rows / kBiasColumns, kBiasColumns);
 }
 
-int64_t StepTables::capacity(const OpLimits& limits, int state_blocks) {
+int64_t StepTables::capacity(const Plan& plan) {
+  const OpLimits& limits = plan.limits;
   const int64_t pages = round_up(limits.sequences * ceil_div(limits.context, kPageTokens), kBiasColumns);
   const int64_t sample = kRecordColumns<SampleRow> + 1 + kMaxTokenBiases * kBiasColumns;
-  return limits.sequences * (kRecordColumns<BatchSequence> + sample + state_blocks) + limits.tokens + pages;
+  const int64_t token = 1 + (shifts_rope(plan) ? kRopeAxes : 0);
+  return limits.sequences * (kRecordColumns<BatchSequence> + sample + plan.state_blocks) + limits.tokens * token +
+         pages;
 }
 
 void validate(const Step& step, const Plan& plan, int token_limit) {
@@ -156,14 +172,14 @@ void validate(const Step& step, const Plan& plan, int token_limit) {
   validate(step.saves, plan);
 }
 
-int64_t write_tables(const Step& step, const StepShape& shape, int state_blocks, const Tensor& block,
+int64_t write_tables(const Step& step, const StepShape& shape, const Plan& plan, const Tensor& block,
                      std::vector<Placement>& placements) {
   const std::vector<StepSequence>& sequences = step.sequences;
   int64_t page_count = 0;
   for (const StepSequence& sequence : sequences) page_count += sequence.pages.size();
   placements.resize(sequences.size());
 
-  TableWriter writer(block, shape, state_blocks, page_count);
+  TableWriter writer(block, shape, plan, page_count);
   for (size_t index = 0; index < sequences.size(); ++index) {
     if (sequences[index].token_count() == 1) placements[index] = writer.add(sequences[index]);
   }
@@ -180,7 +196,9 @@ void write_counts(const StepSequence& sequence, const Tensor& counts) {
   std::fill_n(seen, counts.columns, 0);
   int position = 0;
   for (const int32_t token : sequence.history) {
-    if (position++ < sequence.prompt_length) {
+    const bool in_prompt = position++ < sequence.prompt_length;
+    if (token == kPadding) continue;
+    if (in_prompt) {
       seen[token] |= kInPrompt;
     } else if ((seen[token] & kCountMask) != kCountMask) {
       ++seen[token];

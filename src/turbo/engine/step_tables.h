@@ -29,16 +29,17 @@ struct StepShape {
 
 // Views of the block, on the device or in its pinned staging.
 struct StepTables {
-  StepTables(const Tensor& block, const StepShape& shape, int state_blocks);
+  StepTables(const Tensor& block, const StepShape& shape, const Plan& plan);
 
-  // The int32 values in a block that holds any step within the limits.
-  static int64_t capacity(const OpLimits& limits, int state_blocks);
+  // The int32 values in a block that holds any step within the plan.
+  static int64_t capacity(const Plan& plan);
 
   Tensor sequences;       // [sequences] BatchSequence
   Tensor token_ids;       // [tokens, 1]
   Tensor sample_rows;     // [samples] SampleRow
   Tensor sampled_tokens;  // [samples, 1]: the token whose logits each row takes
   Tensor states;          // [sequences, state_blocks]; absent if that is 0
+  Tensor rope_shifts;     // [tokens] RopeShift; absent without multimodal RoPE
   // Two views of the rest of the block, where the page tables come first and the biases follow them.
   Tensor pages;
   Tensor biases;
@@ -57,7 +58,7 @@ void validate(const Step& step, const Plan& plan, int token_limit);
 
 // Writes a step into a block of host memory, padded up to `shape`, and a placement for each of its sequences.
 // Returns how many of the block's values are in use.
-int64_t write_tables(const Step& step, const StepShape& shape, int state_blocks, const Tensor& block,
+int64_t write_tables(const Step& step, const StepShape& shape, const Plan& plan, const Tensor& block,
                      std::vector<Placement>& placements);
 
 // Writes a slot's row of Sample::counts, [1, vocabulary] u16 in host memory.

@@ -49,6 +49,7 @@ class Team : public Executor {
     require(leader().steps_in_flight() < plan_.steps_in_flight, "step: ", plan_.steps_in_flight,
             " are in flight already");
     validate(step, plan_, token_limit_);
+    validate_images(step, plan_);
     step_round([&](int rank) { ranks_[rank]->launch(step); });
     for (size_t index = 0; index < step.sequences.size(); ++index) {
       const StepSequence& sequence = step.sequences[index];
@@ -204,6 +205,7 @@ std::unique_ptr<Executor> load_team(Devices devices, const ModelSpec& spec, cons
   require(static_cast<int>(devices.backends.size()) == plan.tp && connected == plan.tp, "tp: the plan is for ", plan.tp,
           " ranks, but ", devices.backends.size(), " are open and ", connected, " connected");
   require<OutOfMemoryError>(plan.fits, plan.refusal);
+  require(plan.images.has_value() == spec.vision.has_value(), "the plan and the model disagree about a vision encoder");
   auto team = std::make_unique<Team>(std::move(devices), plan, spec.token_limit);
   team->start(spec, source);
   return team;

@@ -4,9 +4,10 @@
 
 namespace turbo {
 
-Workspace::Workspace(const Plan& plan, int rank, const Needs& needs, DType activation, const Allocate& allocate) {
+Workspace::Workspace(const Plan& plan, int rank, const Decoder& decoder, DType activation, const Allocate& allocate) {
+  const Needs& needs = decoder.needs();
   const int64_t tokens = plan.limits.tokens, sequences = plan.limits.sequences, vocabulary = plan.limits.vocabulary;
-  const int64_t table_values = StepTables::capacity(plan.limits, plan.state_blocks);
+  const int64_t table_values = StepTables::capacity(plan);
   constexpr int64_t kChosenColumns = kRecordColumns<TokenLogprob>, kBestColumns = kMaxLogprobs * kChosenColumns;
 
   residual = allocate("residual", DType::f32, tokens, needs.hidden, Memory::device);
@@ -31,6 +32,16 @@ Workspace::Workspace(const Plan& plan, int rank, const Needs& needs, DType activ
     for (Staging& step : staging) {
       step.copies = allocate("staged copies", DType::i32, rows, kRecordColumns<BlockCopy>, Memory::pinned);
     }
+  }
+  if (const std::optional<ImagePlan>& images = plan.images) {
+    const auto own = [&](const std::string& name, DType dtype, int64_t rows, int64_t columns) {
+      encoder_bytes += pooled_bytes(rows * columns * size_of(dtype));
+      return allocate(name, dtype, rows, columns, Memory::device);
+    };
+    vision = decoder.vision()->allocate(images->batch_rows(), own);
+    embeddings = own("embeddings", DType::f32, images->stored_tokens, needs.hidden);
+    const int64_t bytes = int64_t{images->batch_tokens} * images->token_side() * images->token_side() * kColours;
+    for (Staging& step : staging) step.pixels = allocate("staged pixels", DType::u8, 1, bytes, Memory::pinned);
   }
   if (rank != 0) return;
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "turbo/engine/plan.h"
-#include "turbo/models/sublayer.h"
+#include "turbo/models/decoder.h"
 
 namespace turbo {
 
@@ -16,11 +16,12 @@ struct Workspace {
 
   // The pinned memory of one step in flight.
   struct Staging {
-    Buffer tables, copies, masks, chosen, best;
+    Buffer tables, copies, masks, chosen, best, pixels;
   };
 
-  // Of the plan, it reads `limits`, `state_blocks`, `steps_in_flight` and `tp`. Rank 0, which samples, has the most.
-  Workspace(const Plan& plan, int rank, const Needs& needs, DType activation, const Allocate& allocate);
+  // Of the plan, it reads `limits`, `state_blocks`, `steps_in_flight`, `images` and `tp`. Rank 0, which samples,
+  // has the most.
+  Workspace(const Plan& plan, int rank, const Decoder& decoder, DType activation, const Allocate& allocate);
 
   Activations activations() const { return {*residual, *normed, *inner, *queries, *gathered}; }
 
@@ -33,6 +34,10 @@ struct Workspace {
   Buffer logit_shares;
   Buffer logits;                       // [sequences, vocabulary] f32
   Buffer masks, counts, chosen, best;  // of Sample
+  // The encoder shares the activations above, and has these to itself, since they outlast a step.
+  VisionBuffers vision;
+  Buffer embeddings;          // [ImagePlan::stored_tokens, hidden] f32
+  int64_t encoder_bytes = 0;  // of those two
   std::vector<Staging> staging;
   std::vector<Buffer> staged_counts;  // a pinned row of `counts` for each slot
 };

@@ -66,10 +66,11 @@ Decoder::Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint,
   if (spec.vision) vision_.emplace(builder);
 }
 
-Tensor Decoder::forward(const Pass& pass) const {
+Tensor Decoder::forward(const Pass& pass, const std::function<void(const Tensor&)>& splice) const {
   const Tensor& ids = pass.batch.token_ids;
   const Tensor residual = pass.activations.residual.first_rows(ids.rows);
   pass.run(Embed{&embedding_->first_matrix(), ids, residual});
+  if (splice) splice(residual);
   for (const Layer& layer : layers_) layer.add_to(residual, pass);
   return residual;
 }

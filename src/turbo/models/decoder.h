@@ -25,7 +25,8 @@ class Decoder {
   const VisionEncoder* vision() const { return vision_ ? &*vision_ : nullptr; }
 
   // Runs the batch's tokens through the layers, adding them to the cache. Returns their states, [tokens, hidden] f32.
-  Tensor forward(const Pass& pass) const;
+  // `splice` may first change their embeddings, which have the same shape.
+  Tensor forward(const Pass& pass, const std::function<void(const Tensor&)>& splice = nullptr) const;
   // This rank's share of the vocabulary, as `share_of` cuts it.
   // logits[i] comes from states[rows[i]], or from states[i] if there are no `rows`.
   void head(const Pass& pass, const Tensor& states, const Tensor& rows, const Tensor& logits) const;

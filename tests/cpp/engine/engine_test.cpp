@@ -158,6 +158,7 @@ TEST(Engine, AFaultAtAnyCallFailsEveryRequestWithItsMessage) {
     for (RequestId id = 0; id < 4; ++id) {
       EXPECT_EQ(client.await(id).finish_reason, FinishReason::error);
       EXPECT_EQ(client.await(id).error, "the card fell off the bus");
+      EXPECT_TRUE(client.await(id).fault);
     }
     EXPECT_EQ(engine->stats().pages_in_use, 0);
     EXPECT_THROW(engine->submit(endless_request(), client.outbox), DeviceError);

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "turbo/core/error.h"
+#include "turbo/engine/device_images.h"
 
 namespace turbo::test {
 namespace {
@@ -12,8 +13,8 @@ constexpr uint64_t kUnwritten = 0;
 constexpr uint64_t kNan = 1;
 
 // Like real keys and values, a cell depends on its token and on all before it.
-uint64_t next_cell(uint64_t before, int32_t token) {
-  return before == kNan || token == kNanToken ? kNan : mix_bits(before + token + 2) | 2;
+uint64_t next_cell(uint64_t before, int32_t token, uint64_t image_input) {
+  return before == kNan || token == kNanToken ? kNan : mix_bits(before + token + 2 + image_input) | 2;
 }
 
 // Folds one more cell into what attention has read.
@@ -64,7 +65,11 @@ std::vector<int32_t> blocks_of(const Step& step) {
 }  // namespace
 
 FakeDevice::FakeDevice(const Plan& plan, int page_tokens)
-    : plan_(plan), page_tokens_(page_tokens), cells_(plan.pages * page_tokens), slots_(plan.max_batch_size) {}
+    : plan_(plan),
+      page_tokens_(page_tokens),
+      cells_(plan.pages * page_tokens),
+      slots_(plan.max_batch_size),
+      encoder_(plan) {}
 
 void FakeDevice::launch(const Step& step) {
   check(step);
@@ -73,7 +78,8 @@ void FakeDevice::launch(const Step& step) {
 
 void FakeDevice::check(const Step& step) const {
   require(static_cast<int>(queue_.size()) < plan_.steps_in_flight, "too many steps are in flight");
-  require(!step.sequences.empty(), "a step is empty");
+  require(!step.sequences.empty() || step.encoding, "a step is empty");
+  validate_images(step, plan_);
   std::set<int> slots;
   int tokens = 0;
   int prompt_tokens = 0;
@@ -110,6 +116,7 @@ StepResult FakeDevice::finish() {
   queue_.pop_front();
   for (const int32_t page : step.freed_pages) std::fill_n(block(page), page_tokens_, kUnwritten);
   copy(step.restores);
+  if (step.encoding) encoder_.run(step.encoding);
   StepResult result;
   for (const StepSequence& sequence : step.sequences) result.push_back(run(sequence));
   for (const BlockCopy& save : step.saves) require(*block(save.target) == kUnwritten, "a live block was overwritten");
@@ -161,7 +168,7 @@ SequenceResult FakeDevice::run(const StepSequence& sequence) {
     const int row = position - sequence.start;
     require((cell == kUnwritten) == (row >= 0), row >= 0 ? "a live cell was overwritten" : "a dead cell was read");
     if (row == 0 && !sequence.state.empty()) before = read_state(sequence);
-    if (row >= 0) cell = corrupting ? kNan : next_cell(before, tokens[row]);
+    if (row >= 0) cell = corrupting ? kNan : next_cell(before, tokens[row], encoder_.input(sequence, row));
     before = cell;
     context = attend(context, cell);
     for (int token = 0; sequence.logits && row >= 0 && token < kFakeVocabulary.size; ++token) {
@@ -173,7 +180,7 @@ SequenceResult FakeDevice::run(const StepSequence& sequence) {
 
   if (!sequence.history.empty()) slot.counts = 0;
   for (int i = 0; i < static_cast<int>(sequence.history.size()); ++i) {
-    slot.counts += count_of(sequence.history[i], i < sequence.prompt_length);
+    if (sequence.history[i] != kPadding) slot.counts += count_of(sequence.history[i], i < sequence.prompt_length);
   }
   SequenceResult result = sample(context, slot.counts, slot.length, sequence.prompt_length, *sequence.sampling,
                                  sequence.mask.empty() ? ~0u : sequence.mask[0]);
@@ -193,6 +200,7 @@ void Answer::add(const Update& update) {
   }
   finish_reason = update.finish_reason;
   error = update.error;
+  fault = update.fault;
   cached_tokens = update.cached_tokens;
   queued_seconds = update.queued_seconds;
 }
@@ -207,16 +215,20 @@ uint32_t fake_mask(const Request& request, const std::vector<int32_t>& answer) {
 }
 
 Answer solo_answer(const Request& request, int session_len, bool guided) {
-  const Job job = make_job(request, kFakeVocabulary, session_len);
+  Request text = request;
+  text.tiles.clear();
+  const Job job = make_job(text, kFakeVocabulary, session_len);
+  SoloImages images(request.tiles);
   const int prompt_length = static_cast<int>(job.prompt.size());
   Answer answer;
   uint64_t cell = 0;
   uint64_t context = 0;
   uint64_t counts = 0;
   const auto read = [&](int32_t token, bool in_prompt) {
-    cell = next_cell(cell, token);
+    const auto [input, placeholder] = images.next();
+    cell = next_cell(cell, token, input);
     context = attend(context, cell);
-    counts += count_of(token, in_prompt);
+    if (!placeholder) counts += count_of(token, in_prompt);
   };
   for (const int32_t token : job.prompt) {
     read(token, true);

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "engine/fake_encoder.h"
 #include "turbo/engine/plan.h"
 #include "turbo/engine/request.h"
 #include "turbo/engine/step.h"
@@ -47,6 +48,7 @@ class FakeDevice : public Executor {
   int page_tokens_;
   std::vector<uint64_t> cells_;  // [pages, page_tokens]
   std::vector<Slot> slots_;
+  FakeEncoder encoder_;
   std::deque<Step> queue_;
 };
 
@@ -57,6 +59,7 @@ struct Answer {
   std::vector<float> logits;
   std::optional<FinishReason> finish_reason;
   std::string error;
+  bool fault = false;
   int cached_tokens = 0;
   double queued_seconds = 0;
 

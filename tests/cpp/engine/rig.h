@@ -17,7 +17,7 @@ struct Rig {
     const auto id = static_cast<RequestId>(requests.size());
     requests.push_back(request);
     answers.emplace_back();
-    Job job = make_job(request, kFakeVocabulary, plan.session_len);
+    Job job = make_job(request, kFakeVocabulary, plan.session_len, plan.images);
     job.guided = with_guide;
     guided.push_back(with_guide);
     if (with_guide) owed_masks.insert(id);

@@ -41,6 +41,30 @@ void add_states(Random& random, Plan& plan) {
   plan.snapshot_interval = random.between(1, 24);
 }
 
+// Half of the tables hold nothing but the largest tile.
+void add_encoder(Random& random, Plan& plan, int page_tokens) {
+  add_fake_encoder(plan, random.between(1, 12), page_tokens);
+  ImagePlan& images = *plan.images;
+  if (random.one_in(2)) images.stored_tokens += page_tokens * random.between(1, 12);
+  images.batch_tokens += random.between(0, 12);
+  images.token_cost = random.between(1, 60);
+  plan.limits.tokens = random.between(3, 12);
+}
+
+// Few pictures and few places, so that requests often share some, and differ in nothing else.
+void add_tiles(Random& random, const Plan& plan, Request& request) {
+  int position = 0;
+  if (!request.tiles.empty()) position = request.tiles.back().position + request.tiles.back().pixels->values.size() / 3;
+  while (!random.one_in(4)) {
+    const int picture = random.between(0, 3), most = plan.images->tile_tokens;
+    const int height = std::min(1 + picture % 3, most), width = picture == 0 ? 1 : most / height;
+    position += random.one_in(3) ? 2 : 0;
+    if (position + height * width > static_cast<int>(request.prompt.size())) break;
+    request.tiles.push_back(fake_tile(position, height, width, random.between(0, 1)));
+    position += height * width;
+  }
+}
+
 Request random_request(Random& random, const Rig& rig) {
   const int longest = rig.plan.session_len - 1;
   const int length = random.between(1, random.one_in(3) ? longest : std::max(longest / 4, 1));
@@ -48,6 +72,7 @@ Request random_request(Random& random, const Rig& rig) {
   if (!rig.requests.empty() && random.one_in(4)) {  // the next turn of a chat
     const int earlier = random.between(0, static_cast<int>(rig.requests.size()) - 1);
     request.prompt = rig.requests[earlier].prompt;
+    request.tiles = rig.requests[earlier].tiles;
     for (const int32_t token : rig.answers[earlier].tokens) request.prompt.push_back(token);
     request.prompt.resize(std::min<size_t>(request.prompt.size() + 1, longest));
   }
@@ -59,6 +84,7 @@ Request random_request(Random& random, const Rig& rig) {
   if (random.one_in(3)) request.frequency_penalty = 1;
   if (random.one_in(3)) request.logprobs = random.between(0, 2);
   request.logits = random.one_in(12);
+  if (rig.plan.images && random.one_in(request.tiles.empty() ? 1 : 2)) add_tiles(random, rig.plan, request);
   while (rig.plan.state_blocks > 0 && request.snapshot_points.size() < 3 && random.one_in(2)) {
     request.snapshot_points.push_back(random.between(0, static_cast<int>(request.prompt.size())));
   }
@@ -73,6 +99,7 @@ struct Coverage {
   int saves_in_decoding = 0;
   int early_stops = 0;  // where the grammar overruled a minimum length
   int sleeps = 0;       // with nothing to do but wait for a mask
+  int batches_of_tiles = 0, encodings_resumed = 0, steps_that_only_encode = 0;
   std::map<FinishReason, int> endings;
 
   // Returns whether there is a step.
@@ -81,13 +108,16 @@ struct Coverage {
     steps_that_restore += !step->restores.empty();
     steps_that_save += !step->saves.empty();
     saves_in_decoding += !step->saves.empty() && step->sequences.back().tokens.empty();
+    batches_of_tiles += step->encoding.pixels.size() > 1;
+    encodings_resumed += step->encoding.pieces.first > 0;
+    steps_that_only_encode += step->sequences.empty();
     return true;
   }
 };
 
 // Counts the steps that pass while a request is the oldest. It is in each of them and is never preempted, so it needs
 // at most one for each token that it has yet to run, besides those that were in flight before it and after its end.
-// A guided one waits for its masks, so it is not counted.
+// A guided one waits for its masks, so it is not counted. Each tile adds its pieces, and those of a batch under way.
 class ProgressWatch {
  public:
   void before_commit(const Rig& rig) {
@@ -95,11 +125,14 @@ class ProgressWatch {
     if (oldest_ != watched_ || rig.guided[oldest_]) {
       watched_ = oldest_;
       allowance_ = rig.requests[oldest_].prompt.size() + rig.solo(oldest_).tokens.size() + 2 * rig.plan.steps_in_flight;
+      if (!rig.requests[oldest_].tiles.empty()) allowance_ += 2 * rig.requests[oldest_].tiles.size() * kMostPieces;
     }
     ASSERT_GT(allowance_--, 0u) << "request " << oldest_ << " is starving";
   }
 
  private:
+  static constexpr size_t kMostPieces = 4 * 8;  // stages, and parts of each
+
   RequestId oldest_ = 0;
   RequestId watched_ = -1;
   size_t allowance_ = 0;
@@ -123,12 +156,13 @@ void expect_solo_answer(const Rig& rig, RequestId id, bool cancelled) {
   EXPECT_LT(answer.cached_tokens, static_cast<int>(rig.requests[id].prompt.size()));
 }
 
-void run_at_random(uint64_t seed, bool with_guides, bool with_states, Coverage& coverage) {
+void run_at_random(uint64_t seed, bool with_guides, bool with_states, bool with_images, Coverage& coverage) {
   constexpr int kRequests = 40;
   Random random(seed);
   const int page_tokens = random.between(1, 4);
   Plan plan = random_plan(random, page_tokens);
   if (with_states) add_states(random, plan);
+  if (with_images) add_encoder(random, plan, page_tokens);
   Rig rig(plan, page_tokens);
   const int arrival_gap = random.between(1, 12);
   std::set<RequestId> cancelled;
@@ -179,11 +213,11 @@ void run_at_random(uint64_t seed, bool with_guides, bool with_states, Coverage& 
   coverage.preemptions += rig.scheduler.stats().preemptions;
 }
 
-Coverage run_many(bool with_guides, bool with_states = false) {
+Coverage run_many(bool with_guides, bool with_states = false, bool with_images = false) {
   Coverage coverage;
   for (uint64_t seed = 0; seed < 500 && !testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(concat("seed ", seed));
-    EXPECT_NO_THROW(run_at_random(seed, with_guides, with_states, coverage));
+    EXPECT_NO_THROW(run_at_random(seed, with_guides, with_states, with_images, coverage));
   }
   EXPECT_GT(coverage.preemptions, with_states ? 100 : 500);  // states leave room for fewer at once
   EXPECT_GT(coverage.cache_hits, 500);
@@ -210,6 +244,15 @@ TEST(SchedulerProperty, SoItIsWithRecurrentStatesAndTheirSnapshots) {
     EXPECT_GT(coverage.steps_that_restore, 500);
     EXPECT_GT(coverage.steps_that_save, 500);
     EXPECT_GT(coverage.saves_in_decoding, 500);
+  }
+}
+
+TEST(SchedulerProperty, SoItIsWithImages) {
+  for (const bool with_guides_and_states : {false, true}) {
+    const Coverage coverage = run_many(with_guides_and_states, with_guides_and_states, true);
+    EXPECT_GT(coverage.batches_of_tiles, 100);
+    EXPECT_GT(coverage.encodings_resumed, 500);
+    EXPECT_GT(coverage.steps_that_only_encode, 500);
   }
 }
 

@@ -43,6 +43,27 @@ TEST(Scheduler, ALongPromptHoldsUpAStreamByASmallChunk) {
   for (const int chunk : {512, 512, 76, 0}) EXPECT_EQ(chunks(rig.step()), (Counts{0, chunk}));
 }
 
+TEST(Scheduler, SoItDoesWhileTheStreamWaitsForItsMask) {
+  Rig rig(plain_plan(200, 64), 64);
+  Request stream = plain_request(4, 100);
+  rig.allow(rig.add(stream, true));
+  rig.step();
+  rig.add(plain_request(5000, 2, 1));
+  EXPECT_EQ(chunks(rig.step()), Counts{512});
+}
+
+TEST(Scheduler, AStepsWorkOnTheQueueIsTheSameWithTenTimesAsManyWaiting) {
+  const auto visits = [](int queued) {
+    Rig rig(plain_plan(256, 4, 2), 4);
+    for (int i = 0; i < queued; ++i) rig.add(plain_request(3, 2, i), true);  // whose masks never come
+    for (int i = 0; i < queued; ++i) rig.add(plain_request(9, 12, i));
+    for (int step = 0; step < 50; ++step) rig.step();
+    return rig.scheduler.queue_visits();
+  };
+  EXPECT_EQ(visits(1000), visits(10000));
+  EXPECT_LE(visits(1000), 50 * 64);
+}
+
 TEST(Scheduler, ABurstOfPromptsIsNotThrottledByTheFirstToDecode) {
   Rig rig(plain_plan(400, 64), 64);
   rig.add(plain_request(128, 100));
@@ -141,6 +162,7 @@ TEST(Scheduler, AFailedSampleEndsOnlyItsRequestAndSaysWhy) {
   EXPECT_EQ(rig.answers[1].error, "every token is banned at position 5");
   EXPECT_EQ(rig.answers[2].error, "the sampler returned token id 32, outside the vocabulary of 32 tokens");
   EXPECT_EQ(rig.answers[2].tokens.size(), 2u);
+  for (const RequestId id : {0, 1, 2, 3}) EXPECT_EQ(rig.answers[id].fault, id == 0 || id == 2);
   EXPECT_EQ(rig.answers[3].finish_reason, FinishReason::length);
   EXPECT_EQ(rig.answers[3].tokens, rig.solo(3).tokens);
 }

@@ -161,6 +161,43 @@ def test_the_27b_hybrid_gets_64000_tokens_on_smaller_cards_with_an_8_bit_cache(m
     assert found.session_len >= 64000
 
 
+def test_the_picture_gives_way_before_the_context_and_the_plan_says_so(model, plan, table):
+    folder = model("Qwen3.6-27B-AWQ")
+    roomy, tight = table(folder, "--gpu h100"), table(folder, "--gpu v100-32gb")
+    assert re.search(r"Vision encoder .* 8\d\d MiB of weights, and room for 16,384 tokens a tile", roomy)
+    assert "max_image_tokens" not in roomy
+    assert "max_image_tokens was lowered from 16384 to 2048" in tight
+    assert "room for 16,384 tokens" in table(folder, "--gpu v100-32gb --session-len 32000")
+    assert "room for 8,192 tokens" in table(folder, "--gpu v100-32gb --max-image-tokens 8192")
+
+
+def test_without_the_encoder_the_cache_gets_its_memory(model, plan, table):
+    folder = model("Qwen3.6-27B-AWQ")
+    whole, text = plan(folder, "--gpu v100-32gb"), plan(folder, "--gpu v100-32gb --language-model-only")
+    saved = whole.weights_bytes + whole.workspace_bytes - text.weights_bytes - text.workspace_bytes
+    assert text.cache_bytes - whole.cache_bytes == pytest.approx(saved, rel=0.01) and saved > 0.9 * GIB
+    assert "Vision encoder" not in table(folder, "--gpu v100-32gb --language-model-only")
+
+
+@pytest.mark.parametrize(
+    ("flags", "one_of_them"),
+    [
+        ("--session-len 215000", "--language-model-only"),
+        ("--session-len 200000 --max-image-tokens 16384", "--max-image-tokens"),
+    ],
+)
+def test_a_refusal_suggests_less_of_the_encoder(model, plan, flags, one_of_them):
+    folder, flags = model("Qwen3.6-27B-AWQ"), f"--gpu v100-32gb {flags}"
+    suggestions = plan(folder, flags).suggestions
+    assert any(each.startswith(one_of_them) for each in suggestions)
+    assert all(plan(folder, f"{flags} {each}").fits for each in suggestions)
+
+
+def test_internvl2_8b_fits_a_4090_with_nothing_lowered(model, table):
+    text = table(model("InternVL2-8B"), "--gpu 4090 --gpu-memory 23GiB")
+    assert "Vision encoder" in text and "Longest context" in text and "lowered from 8192" not in text
+
+
 def test_the_table_adds_up_and_labels_its_estimates(model, table):
     text = table(model("Qwen3-32B-AWQ"), "--gpu v100-16gb --tp 2")
     rows = re.findall(r"(?m)^  (\S.*?) +([\d.]+) ([GM])iB +#* *(.*)$", text.replace("iB\n", "iB \n"))
