@@ -15,6 +15,9 @@ from turbo.errors import ModelError, RequestError
 logger = logging.getLogger(__name__)
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _LONG_TEXT = 10_000  # characters
 
 # The protobuf message {normalizer_spec: {add_dummy_prefix: false}}. Appended to a model, it overrides that field.
@@ -42,7 +45,8 @@ class Vocabulary(Protocol):
 
 def open_vocabulary(folder: Path, settings: Mapping[str, Any]) -> Vocabulary:
     """`settings` is tokenizer_config.json. A folder that has it, and no vocabulary, has lost a file."""
-    for name, load in (("tokenizer.json", _load_json), ("tokenizer.model", _SentencePiece), ("vocab.json", _convert)):
+    merged = _load_qwen2 if str(settings.get("tokenizer_class")).startswith("Qwen2Tokenizer") else _convert
+    for name, load in (("tokenizer.json", _load_json), ("tokenizer.model", _SentencePiece), ("vocab.json", merged)):
         if (folder / name).is_file():
             try:
                 return load(folder / name, settings)
@@ -62,12 +66,37 @@ def _listed_tokens(settings: Mapping[str, Any]) -> dict[int, AddedToken]:
     return {int(token): AddedToken(entry["content"], bool(entry.get("special"))) for token, entry in listed.items()}
 
 
+def _added_tokens(folder: Path, settings: Mapping[str, Any]) -> dict[int, AddedToken]:
+    """Of a tokenizer that has no tokenizer.json."""
+    older = files.read_json(file) if (file := folder / "added_tokens.json").is_file() else {}
+    return {token: AddedToken(text, True) for text, token in older.items()} | _listed_tokens(settings)
+
+
 def _load_json(file: Path, settings: Mapping[str, Any]) -> Vocabulary:
     tokenizer = tokenizers.Tokenizer.from_str(files.read_text(file))
     # Some checkpoints list their newest tokens in tokenizer_config.json alone.
     for token, (text, special) in sorted(_listed_tokens(settings).items()):
         if tokenizer.token_to_id(text) is None and token == tokenizer.get_vocab_size():
             tokenizer.add_tokens([tokenizers.AddedToken(text, special=special, normalized=False)])
+    return _Tokenizers(tokenizer)
+
+
+def _load_qwen2(file: Path, settings: Mapping[str, Any]) -> Vocabulary:
+    """As InternVL's releases with a Qwen2 decoder have it."""
+    added, lines = _added_tokens(file.parent, settings), files.read_text(file.with_name("merges.txt")).split("\n")
+    merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version:")]
+    vocabulary = files.read_json(file) | {token.text: i for i, token in added.items()}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
+    tokenizer.normalizer = tokenizers.normalizers.NFC()
+    words = tokenizers.pre_tokenizers.Split(
+        tokenizers.Regex(settings.get("pretokenize_regex", _QWEN2_WORDS)), "isolated"
+    )
+    in_bytes = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([words, in_bytes])
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_tokens(
+        [tokenizers.AddedToken(text, special=special, normalized=False) for text, special in added.values()]
+    )
     return _Tokenizers(tokenizer)
 
 
@@ -163,9 +192,7 @@ class _SentencePiece:
         size = self._model.get_piece_size()
         marks = [i for i in range(size) if self._model.is_control(i) or self._model.is_unknown(i)]
         self.added = {i: AddedToken(self._model.id_to_piece(i), True) for i in marks}
-        if (older := file.with_name("added_tokens.json")).is_file():
-            self.added |= {token: AddedToken(text, True) for text, token in files.read_json(older).items()}
-        self.added |= _listed_tokens(settings)
+        self.added |= _added_tokens(file.parent, settings)
         self.limit = max(size - 1, *self.added) + 1
         self.adds_space = "".join(self._model.encode("a", out_type=str)).startswith("▁")
 

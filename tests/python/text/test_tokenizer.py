@@ -1,4 +1,6 @@
 import json
+import sys
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -63,6 +65,15 @@ def test_internlm2s_sentencepiece_loads_without_its_remote_code(tmp_path):
     assert (tokenizer.token_limit, tokenizer.eos_id, tokenizer.spell(4)) == (351, 2, b"<|im_end|>")
 
 
+def test_sentencepiece_takes_tokens_from_added_tokens_json_too(tmp_path):
+    model = write_sentencepiece(tmp_path)
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"<IMG_CONTEXT>": 352, "</img>": 351, "<img>": 350}))
+    tokenizer = Tokenizer(tmp_path)
+    ids = tokenizer.encode("<img><IMG_CONTEXT><IMG_CONTEXT></img>\nthe sky", add_bos=False)
+    assert ids == [350, 352, 352, 351, *model.encode("\nthe sky")]
+    assert (tokenizer.find("<IMG_CONTEXT>"), tokenizer.find("<absent>"), tokenizer.token_limit) == (352, None, 353)
+
+
 def test_a_nul_piece_like_internlm2s_is_accepted(tmp_path):
     write_sentencepiece(tmp_path)
     write_settings(tmp_path)
@@ -93,6 +104,25 @@ def test_vocab_and_merges_are_read_through_transformers(tmp_path):
     (tmp_path / "tokenizer.json").unlink()
     write_settings(tmp_path, tokenizer_class="GPT2Tokenizer")
     assert Tokenizer(tmp_path).encode(CORPUS[1], add_bos=False) == saved.encode(CORPUS[1], add_special_tokens=False).ids
+
+
+@pytest.mark.parametrize("listed", [True, False], ids=["tokenizer_config.json", "added_tokens.json"])
+def test_qwen2s_vocab_and_merges_need_no_transformers(tmp_path, monkeypatch, listed):
+    transformers = pytest.importorskip("transformers")
+    model = write_byte_level(tmp_path).model
+    (tmp_path / "tokenizer.json").unlink()
+    size = len(json.loads(Path(model.save(str(tmp_path))[0]).read_text()))
+    added = {text: size + index for index, text in enumerate(["<|endoftext|>", "<img>", "</img>"])}
+    (tmp_path / "added_tokens.json").write_text(json.dumps(added))
+    decoder = {token: {"content": text, "special": True} for text, token in added.items()}
+    write_settings(tmp_path, tokenizer_class="Qwen2Tokenizer", **{"added_tokens_decoder": decoder} if listed else {})
+    texts = [*CORPUS, "<img></img>\n the 123 dog'S  Ko\u0308ln\r\n<|endoftext|>"]
+    expected = transformers.Qwen2Tokenizer.from_pretrained(tmp_path)(texts)["input_ids"]
+
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    tokenizer = Tokenizer(tmp_path)
+    assert [tokenizer.encode(text, add_bos=True) for text in texts] == expected
+    assert (tokenizer.special_ids, tokenizer.token_limit) == (added, size + 3)
 
 
 def test_files_saved_on_windows_load(tmp_path):
