@@ -43,7 +43,8 @@ class Runtime:
             tool_call_parser=config.tool_call_parser,
             reasoning_parser=config.reasoning_parser,
         )
-        self.end_token_ids = {token for token in (*model.end_token_ids, self.tokenizer.eos_id) if token is not None}
+        ends = (*model.end_token_ids, *map(self.tokenizer.find, model.end_tokens), self.tokenizer.eos_id)
+        self.end_token_ids = {token for token in ends if token is not None}
         self.generation_defaults = model.generation_defaults
 
         # A model that cannot fit is refused before its weights are downloaded.

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from turbo.convert.converted import MANIFEST, ConvertedModel
+from turbo.convert.families.internvl import INTERNVL
 from turbo.convert.fields import Fields
 from turbo.convert.huggingface import NESTED_CONFIGS, HuggingFaceModel
 from turbo.convert.images import ImageSettings
@@ -76,6 +77,8 @@ class Model:
         places = (config, *map(config.object, NESTED_CONFIGS), generation)
         ends = [end for place in places for end in place.token_ids("eos_token_id")]
         self.end_token_ids: list[int] = sorted({end for end in ends if 0 <= end < spec.vocabulary})
+        # By their texts. InternVL's own code stops at this one, which not every release's files name.
+        self.end_tokens: list[str] = ["<|im_end|>"] if config.text("model_type", "") == INTERNVL.model_type else []
 
     def estimated_spec(self) -> ModelSpec:
         """The spec as far as config.json shows it."""
