@@ -20,7 +20,7 @@ TURBO_MEMORY, VLLM_CACHE_BYTES = "35GiB", 14 * 2**30
 def start_turbo(model: str) -> Generate:
     import turbo
 
-    engine = turbo.Engine(model, device="cuda", gpu_memory=TURBO_MEMORY, **LIMITS)
+    engine = turbo.Engine(model, device="cuda", gpu_memory=TURBO_MEMORY, language_model_only=True, **LIMITS)
     return lambda prompts, new: [
         reply.token_ids for reply in engine.infer(prompts, max_new_tokens=new, ignore_eos=True)
     ]
@@ -67,6 +67,7 @@ def start_vllm(model: str) -> Generate:
         max_num_seqs=BATCH,
         enable_prefix_caching=False,
         language_model_only=True,
+        gdn_prefill_backend="triton",  # the default needs FlashInfer, which builds kernels as it goes
         kv_cache_memory_bytes=VLLM_CACHE_BYTES,
         gpu_memory_utilization=0.5,  # with the cache's size given, only what must be free at the start
     )
