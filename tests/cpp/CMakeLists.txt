@@ -23,7 +23,10 @@ target_include_directories(fake_nccl PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(fake_nccl PRIVATE turbo_ops)
 add_dependencies(test_backends fake_nccl)
 
-if(TARGET turbo_cpu_avx2)
-  add_test(NAME avx2_symbols COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=avx2 -DLIBRARY=$<TARGET_FILE:turbo_cpu_avx2>
-                                     -P ${CMAKE_CURRENT_SOURCE_DIR}/backends/cpu/own_symbols.cmake)
-endif()
+foreach(isa avx2 avx512bw avx512vnni avx512bf16)
+  if(TARGET turbo_cpu_${isa})
+    add_test(NAME ${isa}_symbols
+             COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa} -DLIBRARY=$<TARGET_FILE:turbo_cpu_${isa}>
+                     -P ${CMAKE_CURRENT_SOURCE_DIR}/backends/cpu/own_symbols.cmake)
+  endif()
+endforeach()

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "turbo/check/compare.h"
+#include "turbo/check/inputs.h"
 #include "turbo/check/linear.h"
 #include "turbo/ops/experts.h"
 
@@ -104,6 +105,10 @@ ExpertsCheck::ExpertsCheck(const ExpertsCase& spec, Random random)
     // Such scores come from such an input, which then shares tiles with those of other tokens.
     if (spec.scores == Scores::not_finite && token % 3 == 1) std::fill_n(&x_[token * spec.hidden], spec.hidden, NAN);
   }
+  solve();
+}
+
+void ExpertsCheck::solve() {
   const auto reference = open_reference(limits());
   Rig rig(*reference);
   const Matrix gate_up = gate_up_.load(*reference), down = down_.load(*reference);
@@ -148,9 +153,11 @@ bool ExpertsCheck::is_finite(int64_t token) const {
   return std::all_of(scores_of(token), scores_of(token) + spec_.experts, [](float x) { return std::isfinite(x); });
 }
 
-void ExpertsCheck::add_expert_errors(int64_t token, int expert, double weight, DType act,
+void ExpertsCheck::add_expert_errors(int64_t token, int expert, double weight, const Backend& backend,
                                      std::vector<double>& errors) const {
+  const DType act = backend.footprint().activation;
   std::vector<Estimate> x, units;
+  std::vector<float> unit_values;
   for (int i = 0; i < spec_.hidden; ++i) x.push_back({x_[token * spec_.hidden + i], 0});
   for (int i = 0; i < spec_.width; ++i) {
     const int64_t row = expert * expert_stride(2 * spec_.width) + 2 * i;
@@ -159,7 +166,10 @@ void ExpertsCheck::add_expert_errors(int64_t token, int expert, double weight, D
     // As with weights, 4 of a rounding's bounds is some 10 deviations.
     const double rounding = 4 * rounding_error(unit * kHiddenScale, act) / kHiddenScale;
     units.push_back({unit, swiglu_error(gate.value, gate.error, up.value, up.error) + rounding});
+    unit_values.push_back(static_cast<float>(unit));
   }
+  const std::vector<double> roundings = input_errors(unit_values, backend.input_rounding(spec_.down));
+  for (int i = 0; i < spec_.width; ++i) units[i].error += 4 * roundings[i];
   // An exponential of a rounded difference, over a sum of them; then the sum of the terms.
   const double mixing = (32 + spec_.experts + spec_.chosen) * kUnitF32;
   for (int i = 0; i < spec_.hidden; ++i) {
@@ -168,7 +178,7 @@ void ExpertsCheck::add_expert_errors(int64_t token, int expert, double weight, D
   }
 }
 
-std::vector<double> ExpertsCheck::errors(int64_t token, DType act) const {
+std::vector<double> ExpertsCheck::errors(int64_t token, const Backend& backend) const {
   const float* scores = scores_of(token);
   std::vector<int> ranked(spec_.experts);
   std::iota(ranked.begin(), ranked.end(), 0);
@@ -179,7 +189,7 @@ std::vector<double> ExpertsCheck::errors(int64_t token, DType act) const {
 
   std::vector<double> errors(spec_.hidden);
   for (int place = 0; place < spec_.chosen; ++place) {
-    add_expert_errors(token, ranked[place], mass(place) / total, act, errors);
+    add_expert_errors(token, ranked[place], mass(place) / total, backend, errors);
   }
   for (int i = 0; i < spec_.hidden; ++i) {
     if (spec_.shared) errors[i] += 16 * kUnitF32 * std::abs(table_[token * stride_ + i]);
@@ -193,13 +203,18 @@ double ExpertsCheck::run(Backend& backend) const {
   const Matrix gate_up = gate_up_.load(backend), down = down_.load(backend);
   const MixExperts op = op_on(rig, gate_up, down);
   const int64_t hidden = spec_.hidden;
+  ExpertsCheck alike = *this;  // with its inputs as the back end rounds them
+  if (const InputRounding rounding = backend.input_rounding(spec_.gate_up); rounding != InputRounding::none) {
+    alike.x_ = rounded_inputs(x_, rounding);
+    alike.solve();
+  }
   std::vector<std::vector<double>> allowed(spec_.tokens);
   for (int token = 0; token < spec_.tokens; ++token) {
-    if (is_finite(token)) allowed[token] = errors(token, rig.act());
+    if (is_finite(token)) allowed[token] = alike.errors(token, backend);
   }
   const std::vector<uint8_t> before = rig.read<uint8_t>(op.out);
   return rig.run_every_variant(op, [&] {
-    std::vector<float> found = rig.read_floats(op.out), expected = expected_;
+    std::vector<float> found = rig.read_floats(op.out), expected = alike.expected_;
     rig.write(op.out, before);
     for (size_t i = 0; i < found.size(); ++i) {
       if (!allowed[i / hidden].empty()) continue;

@@ -40,12 +40,14 @@ class ExpertsCheck {
 
  private:
   ExpertsCheck(const ExpertsCase& spec, Random random);
+  void solve();
   MixExperts op_on(Rig& rig, const Matrix& gate_up, const Matrix& down) const;
   const float* scores_of(int64_t token) const;
   bool is_finite(int64_t token) const;
-  // For each output of a token, what a back end that computes in `act` may be off by before its last rounding.
-  std::vector<double> errors(int64_t token, DType act) const;
-  void add_expert_errors(int64_t token, int expert, double weight, DType act, std::vector<double>& errors) const;
+  // For each output of a token, what the back end may be off by before its last rounding.
+  std::vector<double> errors(int64_t token, const Backend& backend) const;
+  void add_expert_errors(int64_t token, int expert, double weight, const Backend& backend,
+                         std::vector<double>& errors) const;
 
   ExpertsCase spec_;
   RandomMatrix gate_up_, down_;

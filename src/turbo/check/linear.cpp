@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "turbo/check/compare.h"
+#include "turbo/check/inputs.h"
 
 namespace turbo::check {
 namespace {
@@ -46,9 +47,23 @@ LinearCheck::LinearCheck(const LinearCase& spec, Random random)
   const bool reads_output = spec.output == Output::add || spec.output == Output::swiglu_onto;
   for (int64_t token = 0; token < spec.tokens; ++token) {
     if (!reads_output) std::fill_n(&before_[token * stride_ + margin_], width_, NAN);
-    for (int64_t row = 0; row < spec.matrix.shape.rows; ++row) products_.push_back(product(token, row));
+  }
+  solve();
+}
+
+void LinearCheck::solve() {
+  products_.clear();
+  for (int64_t token = 0; token < spec_.tokens; ++token) {
+    for (int64_t row = 0; row < spec_.matrix.shape.rows; ++row) products_.push_back(product(token, row));
   }
   expected_ = compute(*open_reference(limits()));
+}
+
+LinearCheck LinearCheck::as_rounded_by(const Backend& backend) const {
+  LinearCheck alike = *this;
+  alike.x_ = rounded_inputs(x_, backend.input_rounding(spec_.matrix.shape.format));
+  if (alike.x_ != x_) alike.solve();
+  return alike;
 }
 
 LinearCheck::Product LinearCheck::product(int64_t token, int64_t row) const {
@@ -109,7 +124,7 @@ double LinearCheck::compare_table(const std::vector<float>& found, DType act) co
 }
 
 double LinearCheck::run(Backend& backend) const {
-  return compare_table(compute(backend), backend.footprint().activation);
+  return as_rounded_by(backend).compare_table(compute(backend), backend.footprint().activation);
 }
 
 double LinearCheck::run_every_variant(Backend& backend) const {
@@ -118,10 +133,11 @@ double LinearCheck::run_every_variant(Backend& backend) const {
   const Tensor table = output_table(rig);
   const Linear op = op_on(rig, matrix, table);
   const std::vector<uint8_t> before = rig.read<uint8_t>(table);
+  const LinearCheck alike = as_rounded_by(backend);
   return rig.run_every_variant(op, [&] {
     const std::vector<float> found = rig.read_floats(table);
     rig.write(table, before);
-    return compare_table(found, rig.act());
+    return alike.compare_table(found, rig.act());
   });
 }
 

@@ -47,6 +47,9 @@ class LinearCheck {
   };
 
   LinearCheck(const LinearCase& spec, Random random);
+  void solve();
+  // This case with its inputs as the back end rounds them, which keeps the tolerance that of fp32 sums.
+  LinearCheck as_rounded_by(const Backend& backend) const;
   Product product(int64_t token, int64_t row) const;
   Tensor output_table(Rig& rig) const;
   Linear op_on(Rig& rig, const Matrix& matrix, const Tensor& table) const;

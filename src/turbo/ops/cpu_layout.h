@@ -12,9 +12,13 @@ namespace turbo::cpu {
 inline constexpr int kPanelRows = 16;
 inline constexpr int64_t kBiasBytes = kPanelRows * sizeof(float);
 
+// It is padded to whole pairs of panels.
+inline constexpr int kMatrixRows = 2 * kPanelRows;
+
 // A panel is its fp32 biases and then its groups of columns; a dense one has a single group. A group is its scales
-// and zeros, if it has them, and then its weights as [units][kPanelRows]. A unit is one fp16 weight, or else four
-// bytes of a row as the checkpoint has them: one fp32 weight, two bf16, four 8-bit or eight 4-bit.
+// and zeros, if it has them, and then its weights as [units][kPanelRows]. A unit is one fp16 or FP8 weight, or else
+// four bytes of a row: one fp32 weight, two bf16, four 8-bit or eight 4-bit. The first half of a unit's integers lie in
+// its even fields and the second half in its odd ones, so a mask leaves consecutive columns.
 struct PanelLayout {
   MatrixFormat format;
   int64_t columns;
@@ -23,10 +27,21 @@ struct PanelLayout {
   int64_t zeros_offset;    // within a group
   int64_t weights_offset;  // likewise
   int64_t group_bytes;
+  int64_t slice_bytes;  // of kSliceColumns
   int64_t panel_bytes;
 };
 
 PanelLayout panel_layout(const MatrixShape& shape);
+
+// A product takes this many tokens and columns at a time, which keeps their inputs in the L2 cache. A slice of the
+// columns is a whole number of groups.
+inline constexpr int kBlockTokens = 144;
+inline constexpr int kSliceColumns = 256;
+// From one token's slice to the next. A power of two would put them all in the same few sets of the L1 cache.
+inline constexpr int kInputFloats = kSliceColumns + 16;
+
+// The most that tokens' inputs take in the scratch buffer, once they are in the form that a product reads.
+int64_t staged_bytes(int64_t tokens, int64_t columns);
 
 // Attention takes a softmax over each span of this many positions, and merges the spans in order.
 inline constexpr int kSpanTokens = 256;

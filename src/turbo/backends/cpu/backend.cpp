@@ -32,6 +32,10 @@ class CpuBackend final : public Backend {
   std::string name() const override { return std::string("cpu ") + kernels_.isa; }
   int64_t free_bytes() override { return cpu::available_memory(); }
 
+  InputRounding input_rounding(const MatrixFormat& format) const override {
+    return cpu::product_for(kernels_, format).rounding;
+  }
+
   void read_through(const Tensor& bytes) override {
     constexpr int64_t kTaskWords = kMiB / sizeof(uint64_t);
     const int64_t words = bytes.bytes() / sizeof(uint64_t);

@@ -7,7 +7,7 @@
 #include <numeric>
 #include <utility>
 
-#include "turbo/backends/cpu/launch.h"
+#include "turbo/backends/cpu/linear.h"
 
 namespace turbo::cpu {
 namespace {
@@ -40,6 +40,7 @@ class Run {
     tiles_ = reinterpret_cast<ExpertTile*>(scratch + layout.tiles);
     units_ = reinterpret_cast<float*>(scratch + layout.units);
     terms_ = reinterpret_cast<float*>(scratch + layout.terms);
+    staged_ = cpu.scratch.as<uint8_t>() + layout.bytes;
   }
 
   void compute() {
@@ -47,12 +48,9 @@ class Run {
       route(op_, op_.scores.row<float>(first_ + token), choices_ + token * op_.chosen);
     });
     sort_choices();
-    float* const inputs = terms_;  // which are spent before the terms are written
-    cpu_.pool.run(tokens_ * op_.chosen, [&](int64_t slot) {
-      std::copy_n(op_.x.row<float>(first_ + slot_tokens_[slot]), hidden_, inputs + slot * hidden_);
-    });
-    multiply(*op_.gate_up, inputs, Epilogue::swiglu, units_, width_);
-    multiply(*op_.down, units_, Epilogue::store, terms_, hidden_);
+    multiply(*op_.gate_up, Epilogue::swiglu, units_, width_,
+             [&](int64_t slot) { return op_.x.row<float>(first_ + slot_tokens_[slot]); });
+    multiply(*op_.down, Epilogue::store, terms_, hidden_, [&](int64_t slot) { return units_ + slot * width_; });
     cpu_.pool.run(tokens_, [&](int64_t token) { combine(token); });
   }
 
@@ -73,27 +71,21 @@ class Run {
     }
   }
 
-  // From x [slots, columns] to out [slots, outputs], each slot by its own expert. fp32 needs no hidden_scale.
-  void multiply(const Matrix& matrix, const float* x, Epilogue epilogue, float* out, int64_t outputs) const {
-    constexpr int64_t kBlockRows = kBlockPanels * kPanelRows;
-    const PanelLayout layout = panel_layout(matrix.shape);
+  // From each input(slot) to out [slots, outputs], by the slot's own expert. fp32 needs no hidden_scale.
+  template <class Input>
+  void multiply(const Matrix& matrix, Epilogue epilogue, float* out, int64_t outputs, const Input& input) const {
+    static_assert(expert_stride(1) % kMatrixRows == 0);
+    const int64_t slots = tokens_ * op_.chosen;
+    const StagedProduct product(cpu_.kernels, matrix, slots, staged_);
+    for_each_token(cpu_.pool, slots, [&](int64_t slot) { product.stage(slot, input(slot)); });
     const int64_t rows_per_output = epilogue == Epilogue::swiglu ? 2 : 1, rows = outputs * rows_per_output;
     const int64_t row_blocks = ceil_div(rows, kBlockRows);
     cpu_.pool.run(tile_count_ * row_blocks, [&](int64_t task) {
       const ExpertTile& tile = tiles_[task / row_blocks];
       const int64_t row = task % row_blocks * kBlockRows;
-      const int64_t panel = (tile.expert * expert_stride(rows) + row) / kPanelRows;
-      LinearBlock block;
-      block.layout = &layout;
-      block.panels = matrix.storage->as<uint8_t>() + panel * layout.panel_bytes;
-      block.rows = static_cast<int>(std::min(kBlockRows, rows - row));
-      block.tokens = tile.slots;
-      block.x = x + tile.first_slot * layout.columns;
-      block.out = out + tile.first_slot * outputs + row / rows_per_output;
-      block.out_stride = outputs;
-      block.epilogue = epilogue;
-      block.input_scale = block.output_scale = 1;
-      cpu_.kernels.linear(block);
+      product.multiply(tile.first_slot, tile.expert * expert_stride(rows) + row,
+                       {tile.slots, static_cast<int>(std::min<int64_t>(kBlockRows, rows - row)),
+                        out + tile.first_slot * outputs + row / rows_per_output, outputs, epilogue});
     });
   }
 
@@ -121,6 +113,7 @@ class Run {
   ExpertTile* tiles_;
   int64_t tile_count_ = 0;
   float *units_, *terms_;
+  uint8_t* staged_;
 };
 
 }  // namespace

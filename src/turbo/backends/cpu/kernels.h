@@ -9,22 +9,31 @@
 
 namespace turbo::cpu {
 
-// These keep a block's inputs in the L2 cache, and its sums on the stack.
-inline constexpr int kBlockPanels = 4;
-inline constexpr int kBlockTokens = 144;
+inline constexpr int kBlockRows = 4 * kPanelRows;  // so that a block's sums fit on the stack
 
 // Some tokens and some rows of a Linear.
 struct LinearBlock {
-  const PanelLayout* layout;
-  const uint8_t* panels;
-  int rows;        // at most kBlockPanels * kPanelRows
-  int tokens;      // at most kBlockTokens
-  const float* x;  // [tokens, columns]
+  int tokens;  // at most kBlockTokens
+  int rows;    // at most kBlockRows
   float* out;
   int64_t out_stride;
   Epilogue epilogue;
-  float input_scale;
-  float output_scale;
+  float input_scale = 1;
+  float output_scale = 1;
+  const PanelLayout* layout = nullptr;
+  const uint8_t* panels = nullptr;
+  const uint8_t* inputs = nullptr;  // the first token's first slice, as Product::stage left it
+  int64_t slice_stride = 0;
+};
+
+// The kernels for one format of weights.
+struct Product {
+  InputRounding rounding;
+  int64_t input_bytes;  // of one token's slice
+  // Rounds one token's inputs, and cuts them into slices.
+  void (*stage)(const float* x, int64_t columns, uint8_t* inputs, int64_t slice_stride);
+  // sums: [tokens, kBlockRows]
+  void (*multiply)(const LinearBlock& block, float* sums);
 };
 
 inline constexpr int kBlockQueries = 24;
@@ -44,14 +53,14 @@ struct Range {
 struct AttentionBlock {
   int count;  // at most kBlockQueries
   int dim;
-  int bits;
+  int bits;  // 32 for tiles of fp32, in the order of fp16's
   float scale;
   const int32_t* page_table;
-  const uint16_t* tiles;  // this head's, in page 0
-  int64_t page_stride;
+  const uint8_t* tiles;  // this head's, in page 0
+  int64_t page_bytes;
   int64_t tile_bytes;
-  Range visible[kBlockQueries];                // neither bound falls from one query to the next
-  float queries[kBlockQueries * kMaxHeadDim];  // [count, dim]
+  Range visible[kBlockQueries];  // neither bound falls from one query to the next
+  float queries[kBlockQueries][kInputFloats];
 };
 
 // One value head of one sequence.
@@ -87,7 +96,16 @@ struct DeltaNetToken {
 struct Kernels {
   const char* isa;
 
-  void (*linear)(const LinearBlock& block);
+  Product f32, f16, bf16, fp8, int8, int4;
+  // Applies the epilogue.
+  void (*finish)(const LinearBlock& block, const float* sums);
+
+  // RMS norm. `out` may be `x`.
+  void (*normalize)(const float* x, const float* weight, int64_t count, float epsilon, float* out);
+  // Turns each pair (i, i + pairs) of a head.
+  void (*turn)(const float* cos, const float* sin, int64_t pairs, float* head);
+  // Writes token `offset` of a head's two fp16 tiles.
+  void (*cache_f16)(const float* key, const float* value, int head_dim, int offset, uint16_t* tiles);
 
   // Each query's softmax over one span: its state, and [count, dim] sums of weighted values, not yet normalised.
   void (*attend)(const AttentionBlock& block, int span, SoftmaxState* states, float* sums);
@@ -100,18 +118,16 @@ struct Kernels {
 
   void (*delta_net)(const DeltaNetHead& head, const DeltaNetToken& token);
   void (*delta_net_replay)(const DeltaNetHead& head, const DeltaNetUpdate& update);
-  // x *= sigmoid(gate), for a multiple of 8.
+  // x *= sigmoid(gate)
   void (*sigmoid_gate)(const float* gate, float* x, int64_t count);
 };
 
-namespace scalar {
-Kernels kernels();
-}
-namespace avx2 {
-Kernels kernels();
-}
+// The values of TURBO_ISA. The last adds VNNI, and BF16 where it is present.
+inline constexpr const char* kInstructionSets[] = {"scalar", "avx2", "avx512bw", "avx512"};
 
 // The best that this processor runs, up to `cap`: a value of TURBO_ISA, which may be null or empty.
 Kernels choose_kernels(const char* cap);
+
+const Product& product_for(const Kernels& kernels, const MatrixFormat& format);
 
 }  // namespace turbo::cpu

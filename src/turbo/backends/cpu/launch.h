@@ -1,6 +1,8 @@
 // The ops of the CPU back end. Each cuts its work into tasks, in a way that changes no result.
 #pragma once
 
+#include <algorithm>
+
 #include "turbo/backends/cpu/kernels.h"
 #include "turbo/backends/cpu/thread_pool.h"
 #include "turbo/ops/ops.h"
@@ -15,6 +17,15 @@ struct Resources {
   ThreadPool& pool;
   const Tensor& scratch;
 };
+
+// For light work. One token is too little for a task, and kPanelRows share the cache lines of a panel of keys.
+template <class Body>
+void for_each_token(ThreadPool& pool, int64_t tokens, const Body& body) {
+  const int64_t each = std::clamp<int64_t>(ceil_div(tokens, pool.threads()), 2, kPanelRows);
+  pool.run(ceil_div(tokens, each), [&](int64_t task) {
+    for (int64_t token = task * each; token < std::min((task + 1) * each, tokens); ++token) body(token);
+  });
+}
 
 void pack(ThreadPool& pool, Matrix& matrix, const HostMatrix& part, int64_t first_row, int64_t row_step);
 

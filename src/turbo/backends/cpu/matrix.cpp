@@ -1,4 +1,4 @@
-// All that touches a packed matrix. PanelLayout describes it.
+// Packing a matrix, and reading its rows back. PanelLayout describes it.
 #include <algorithm>
 #include <cstring>
 
@@ -35,20 +35,41 @@ int64_t units_per_group(const PanelLayout& layout) {
   return (layout.group_bytes - layout.weights_offset) / (kPanelRows * layout.unit_bytes);
 }
 
-template <int UnitBytes>
+// Deals the two halves of a unit's integers into its even and its odd fields.
+template <int Bits>
+uint32_t interleaved(uint32_t unit) {
+  const auto swap = [&unit](uint32_t low_fields, int distance) {
+    const uint32_t differences = (unit ^ unit >> distance) & low_fields;
+    unit ^= differences ^ differences << distance;
+  };
+  swap(0x0000ff00, 8);
+  if (Bits == 4) swap(0x00f000f0, 4);
+  return unit;
+}
+
+template <class Unit, int IntegerBits = 0>
 void spread_units(const uint8_t* source, uint8_t* target, int64_t count) {
-  for (int64_t i = 0; i < count; ++i)
-    std::memcpy(target + i * kPanelRows * UnitBytes, source + i * UnitBytes, UnitBytes);
+  for (int64_t i = 0; i < count; ++i) {
+    Unit unit;
+    std::memcpy(&unit, source + i * sizeof unit, sizeof unit);
+    if constexpr (IntegerBits != 0) unit = interleaved<IntegerBits>(unit);
+    std::memcpy(target + i * kPanelRows * sizeof unit, &unit, sizeof unit);
+  }
 }
 
 void pack_row(const PanelLayout& layout, const HostMatrix& part, int64_t row, const PackedRow& packed) {
   const MatrixFormat& format = layout.format;
   const int64_t groups = layout.columns / layout.group_columns, units = units_per_group(layout);
   const int64_t scale_bytes = size_of(format.dtype);
+  const auto spread = layout.unit_bytes == 1   ? spread_units<uint8_t>
+                      : layout.unit_bytes == 2 ? spread_units<uint16_t>
+                      : format.bits == 4       ? spread_units<uint32_t, 4>
+                      : format.bits == 8       ? spread_units<uint32_t, 8>
+                                               : spread_units<uint32_t>;
   if (part.bias) widen(part.bias.row<uint8_t>(row), part.bias.dtype, packed.bias(), 1);
   for (int64_t group = 0; group < groups; ++group) {
     const uint8_t* source = part.weight.row<uint8_t>(row) + group * units * layout.unit_bytes;
-    (layout.unit_bytes == 2 ? spread_units<2> : spread_units<4>)(source, packed.unit(group, 0), units);
+    spread(source, packed.unit(group, 0), units);
     if (!format.quantized()) continue;
     std::memcpy(packed.scale(group), part.scales.row<uint8_t>(row) + group * scale_bytes, scale_bytes);
     if (format.zeros) *packed.zero(group) = part.zeros.row<uint8_t>(row)[group];
@@ -68,9 +89,14 @@ void unpack_row(const PanelLayout& layout, const PackedRow& packed, float* out) 
     const int zero = format.zeros ? *packed.zero(group) : 1 << (format.bits - 1);
     for (int64_t i = 0; i < units; ++i) {
       const uint8_t* unit = packed.unit(group, i);
-      for (int bit = 0; bit < 32; bit += format.bits) {
-        const int integer = unit[bit / 8] >> bit % 8 & ((1 << format.bits) - 1);
-        *out++ = (format.fp8 ? e4m3_to_f32(integer) : static_cast<float>(integer - zero)) * scale;
+      if (format.fp8) {
+        *out++ = e4m3_to_f32(*unit) * scale;
+        continue;
+      }
+      for (const int half : {0, format.bits}) {
+        for (int bit = half; bit < 32; bit += 2 * format.bits) {
+          *out++ = static_cast<float>((unit[bit / 8] >> bit % 8 & ((1 << format.bits) - 1)) - zero) * scale;
+        }
       }
     }
   }
@@ -93,33 +119,6 @@ void launch(const Resources& cpu, const Embed& op) {
   cpu.pool.run(op.out.rows, [&](int64_t token) {
     const int64_t row = std::min<int64_t>(op.ids.as<uint32_t>()[token], op.table->shape.rows - 1);
     unpack_row(layout, PackedRow(*op.table, layout, row), op.out.row<float>(token));
-  });
-}
-
-void launch(const Resources& cpu, const Linear& op) {
-  if (op.x.rows == 0) return;
-  const PanelLayout layout = panel_layout(op.matrix->shape);
-  const int64_t rows = op.matrix->shape.rows, tokens = op.x.rows;
-  const int64_t token_blocks = ceil_div(tokens, kBlockTokens);
-  int64_t block_rows = kBlockPanels * kPanelRows;
-  while (block_rows > kPanelRows && token_blocks * ceil_div(rows, block_rows) < kTasksPerThread * cpu.pool.threads()) {
-    block_rows /= 2;
-  }
-  const int64_t row_blocks = ceil_div(rows, block_rows);
-  cpu.pool.run(token_blocks * row_blocks, [&](int64_t task) {
-    const int64_t token = task / row_blocks * kBlockTokens, row = task % row_blocks * block_rows;
-    LinearBlock block;
-    block.layout = &layout;
-    block.panels = op.matrix->storage->as<uint8_t>() + row / kPanelRows * layout.panel_bytes;
-    block.rows = static_cast<int>(std::min(block_rows, rows - row));
-    block.tokens = static_cast<int>(std::min<int64_t>(kBlockTokens, tokens - token));
-    block.x = op.x.row<float>(token);
-    block.out = op.out.row<float>(token) + (op.epilogue == Epilogue::swiglu ? row / 2 : row);
-    block.out_stride = op.out.stride;
-    block.epilogue = op.epilogue;
-    block.input_scale = op.input_scale;
-    block.output_scale = op.output_scale;
-    cpu.kernels.linear(block);
   });
 }
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "turbo/core/error.h"
+#include "turbo/core/math.h"
 
 namespace turbo::cpu {
 namespace {
@@ -44,10 +45,11 @@ void ThreadPool::Signal::notify() {
 ThreadPool::ThreadPool(int threads) {
   require<DeviceError>(threads >= 1, "threads: expected at least 1, found ", threads);
   try {
-    while (this->threads() < threads) workers_.emplace_back([this] { serve(); });
+    shares_ = std::vector<Share>(threads);
+    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
   } catch (const std::exception& error) {
     stop();
-    fail<DeviceError>("could start only ", this->threads(), " of ", threads, " threads: ", error.what());
+    fail<DeviceError>("could start only ", workers_.size() + 1, " of ", threads, " threads: ", error.what());
   }
 }
 
@@ -55,11 +57,16 @@ void ThreadPool::run(int64_t count, const void* task, Call call) {
   if (count == 1) return call(task, 0);
   task_ = task;
   call_ = call;
-  count_ = count;
-  unfinished_ = count;
-  unclaimed_ = count;
+  unfinished_.store(count, std::memory_order_relaxed);
+  int64_t first = 0;
+  for (int thread = 0; thread < threads(); ++thread) {
+    Share& share = shares_[thread];
+    share.end = ceil_div(count * (thread + 1), threads());
+    share.unclaimed.store(share.end - std::exchange(first, share.end), std::memory_order_release);
+  }
+  ++loops_;
   posted_.notify();
-  claim_tasks();
+  claim_tasks(0);
   finished_.wait([this] { return unfinished_ == 0; });
   if (failed_) {
     failed_ = false;
@@ -67,22 +74,26 @@ void ThreadPool::run(int64_t count, const void* task, Call call) {
   }
 }
 
-void ThreadPool::claim_tasks() {
+void ThreadPool::claim_tasks(int thread) {
   int64_t done = 0;
-  for (int64_t left; (left = unclaimed_--) > 0; ++done) {
-    try {
-      call_(task_, count_ - left);
-    } catch (...) {
-      if (!failed_.exchange(true)) failure_ = std::current_exception();
+  for (int offset = 0; offset < threads(); ++offset) {
+    Share& share = shares_[(thread + offset) % threads()];
+    for (int64_t left; share.unclaimed > 0 && (left = share.unclaimed--) > 0; ++done) {
+      try {
+        call_(task_, share.end - left);
+      } catch (...) {
+        if (!failed_.exchange(true)) failure_ = std::current_exception();
+      }
     }
   }
   if (done > 0 && (unfinished_ -= done) == 0) finished_.notify();
 }
 
-void ThreadPool::serve() {
-  while (!stopping_) {
-    posted_.wait([this] { return unclaimed_ > 0 || stopping_; });
-    claim_tasks();
+void ThreadPool::serve(int thread) {
+  for (uint64_t seen = 0; !stopping_;) {
+    posted_.wait([&] { return loops_ != seen || stopping_; });
+    seen = loops_;
+    claim_tasks(thread);
   }
 }
 

@@ -10,15 +10,16 @@
 
 namespace turbo::cpu {
 
-// Runs loops in parallel, for one caller at a time. Threads claim tasks one by one, and the caller waits for tasks,
-// never for threads: a worker that the system has set aside holds up nothing that it has not begun.
+// Runs loops in parallel, for one caller at a time. Each thread starts on its own run of consecutive tasks, so that
+// it streams through memory, and then helps with the others'. Tasks are claimed one by one, and the caller waits for
+// tasks, never for threads: a worker that the system has set aside holds up nothing that it has not begun.
 class ThreadPool {
  public:
   // The caller is one of the `threads`.
   explicit ThreadPool(int threads);
   ~ThreadPool() { stop(); }
 
-  int threads() const { return static_cast<int>(workers_.size()) + 1; }
+  int threads() const { return static_cast<int>(shares_.size()); }
 
   // Calls task(0) to task(count - 1). When all have ended, it rethrows the first exception of any.
   template <class Task>
@@ -42,20 +43,26 @@ class ThreadPool {
     std::condition_variable changed_;
   };
 
+  struct alignas(64) Share {
+    std::atomic<int64_t> unclaimed{0};  // below 0 after a lost race for the last task
+    int64_t end = 0;
+  };
+
   void run(int64_t count, const void* task, Call call);
-  void claim_tasks();
-  void serve();
+  void claim_tasks(int thread);
+  void serve(int thread);
   void stop();
 
-  // The loop in hand. It cannot end while a task is unfinished, so a thread that has claimed one may read these.
-  const void* task_ = nullptr;
+  // The loop in hand. It cannot end while a task is unfinished, so a thread that has claimed one may read these, and
+  // its share's end.
+  alignas(64) const void* task_ = nullptr;
   Call call_ = nullptr;
-  int64_t count_ = 0;
+  std::atomic<uint64_t> loops_{0};  // posted so far
+  std::atomic<bool> stopping_{false};
   std::atomic<bool> failed_{false};
   std::exception_ptr failure_;  // written by whoever set failed_
 
-  alignas(64) std::atomic<int64_t> unclaimed_{0};  // below 0 after a lost race for the last task
-  std::atomic<bool> stopping_{false};
+  alignas(64) std::vector<Share> shares_;
   alignas(64) std::atomic<int64_t> unfinished_{0};
   alignas(64) Signal posted_;
   Signal finished_;

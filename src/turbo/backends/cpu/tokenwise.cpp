@@ -9,32 +9,10 @@
 namespace turbo::cpu {
 namespace {
 
-// One token is too little work for a task, and this many share the cache lines of a panel of keys.
-template <class Body>
-void for_each_token(ThreadPool& pool, int64_t tokens, const Body& body) {
-  pool.run(ceil_div(tokens, kPanelRows), [&](int64_t task) {
-    for (int64_t token = task * kPanelRows; token < std::min((task + 1) * kPanelRows, tokens); ++token) body(token);
-  });
-}
-
-void normalize(const float* x, const float* weight, int64_t width, float epsilon, float* out) {
-  constexpr int kChains = 8;  // independent sums, which the compiler can vectorise
-  double squares[kChains] = {};
-  int64_t i = 0;
-  for (; i + kChains <= width; i += kChains) {
-    for (int chain = 0; chain < kChains; ++chain) squares[chain] += double{x[i + chain]} * x[i + chain];
-  }
-  double total = 0;
-  for (; i < width; ++i) total += double{x[i]} * x[i];
-  for (double sum : squares) total += sum;
-  const auto factor = static_cast<float>(1 / std::sqrt(total / width + epsilon));
-  for (i = 0; i < width; ++i) out[i] = weight[i] * (x[i] * factor);
-}
-
 // One token's RoPE, which all of its heads share.
 class Rotation {
  public:
-  Rotation(const RopeAndCache& op, int64_t token) : op_(op) {
+  Rotation(const Kernels& kernels, const RopeAndCache& op, int64_t token) : kernels_(kernels), op_(op) {
     for (int64_t i = 0; i < op.frequencies.columns; ++i) {
       int32_t position = op.batch.positions.as<int32_t>()[token];
       if (op.batch.rope_shifts) position += op.batch.rope_shifts.row<int32_t>(token)[op.sections.axis(i)];
@@ -48,20 +26,16 @@ class Rotation {
   void apply(const float* head, const Tensor& norm, float* out) const {
     const int dim = op_.cache.head_dim;
     if (norm) {
-      normalize(head, norm.as<float>(), dim, op_.epsilon, out);
+      kernels_.normalize(head, norm.as<float>(), dim, op_.epsilon, out);
     } else {
       std::copy_n(head, dim, out);
     }
     std::fill(out + dim, out + op_.cache.stored_dim, 0.f);
-    const int64_t pairs = op_.frequencies.columns;
-    for (int64_t i = 0; i < pairs; ++i) {
-      const float a = out[i], b = out[i + pairs];
-      out[i] = a * cos_[i] - b * sin_[i];
-      out[i + pairs] = b * cos_[i] + a * sin_[i];
-    }
+    kernels_.turn(cos_, sin_, op_.frequencies.columns, out);
   }
 
  private:
+  const Kernels& kernels_;
   const RopeAndCache& op_;
   float cos_[kMaxHeadDim / 2];
   float sin_[kMaxHeadDim / 2];
@@ -85,24 +59,17 @@ uint16_t* write_quantized(const KvCache& cache, uint16_t* tile, int offset, cons
 }
 
 // AttentionBlock gives the order within the tiles. `key` is [stored_dim], and `value` [head_dim].
-void write_to_cache(const KvCache& cache, int32_t cache_row, int head, const float* key, const float* value) {
+void write_to_cache(const Kernels& kernels, const KvCache& cache, int32_t cache_row, int head, const float* key,
+                    const float* value) {
   const int dim = cache.stored_dim, offset = cache_row % kPageTokens;
   uint16_t* keys = cache.pages.row<uint16_t>(cache_row / kPageTokens) + kv_page_elements(head, dim, cache.bits);
-  if (cache.bits != 16) {
-    const int groups = dim / kKvGroup, bytes = kKvGroup * cache.bits / 8;
-    uint16_t* values = write_quantized(cache, keys, offset, key, [&](int group, int byte) {
-      return ((offset / kPanelRows * groups + group) * bytes + byte) * kPanelRows + offset % kPanelRows;
-    });
-    write_quantized(cache, values, offset, value,
-                    [&](int group, int byte) { return (group * kPageTokens + offset) * bytes + byte; });
-    return;
-  }
-  uint16_t* values = keys + kPageTokens * dim;
-  for (int i = 0; i < dim; ++i) {
-    keys[(offset / kPanelRows * dim + i) * kPanelRows + offset % kPanelRows] = f32_to_f16(key[i]);
-    values[(i / kPanelRows * kPageTokens + offset) * kPanelRows + i % kPanelRows] =
-        i < cache.head_dim ? f32_to_f16(value[i]) : 0;
-  }
+  if (cache.bits == 16) return kernels.cache_f16(key, value, cache.head_dim, offset, keys);
+  const int groups = dim / kKvGroup, bytes = kKvGroup * cache.bits / 8;
+  uint16_t* values = write_quantized(cache, keys, offset, key, [&](int group, int byte) {
+    return ((offset / kPanelRows * groups + group) * bytes + byte) * kPanelRows + offset % kPanelRows;
+  });
+  write_quantized(cache, values, offset, value,
+                  [&](int group, int byte) { return (group * kPageTokens + offset) * bytes + byte; });
 }
 
 }  // namespace
@@ -110,7 +77,7 @@ void write_to_cache(const KvCache& cache, int32_t cache_row, int head, const flo
 void launch(const Resources& cpu, const RmsNorm& op) {
   for_each_token(cpu.pool, op.out.rows, [&](int64_t token) {
     const float* x = op.x.row<float>(op.rows ? op.rows.as<int32_t>()[token] : token);
-    normalize(x, op.weight.as<float>(), op.x.columns, op.epsilon, op.out.row<float>(token));
+    cpu.kernels.normalize(x, op.weight.as<float>(), op.x.columns, op.epsilon, op.out.row<float>(token));
   });
 }
 
@@ -145,7 +112,7 @@ void launch(const Resources& cpu, const RopeAndCache& op) {
       std::fill_n(queries, op.queries.columns, 0.f);
       return;
     }
-    const Rotation rotation(op, token);
+    const Rotation rotation(cpu.kernels, op, token);
     const float* q = op.qkv.row<float>(token);
     const float* k = q + op.heads * cache.head_dim;
     const float* v = k + cache.kv_heads * cache.head_dim;
@@ -156,7 +123,7 @@ void launch(const Resources& cpu, const RopeAndCache& op) {
     for (int head = 0; head < cache.kv_heads; ++head) {
       float key[kMaxHeadDim];
       rotation.apply(k + head * cache.head_dim, op.k_norm, key);
-      write_to_cache(cache, cache_row, head, key, v + head * cache.head_dim);
+      write_to_cache(cpu.kernels, cache, cache_row, head, key, v + head * cache.head_dim);
     }
   });
 }

@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "turbo/backends/cpu/launch.h"
-#include "turbo/core/error.h"
 
 namespace turbo::cpu {
 namespace {
@@ -114,7 +113,5 @@ void launch(const Resources& cpu, const PatchRope& op) {
     }
   });
 }
-
-void launch(const Resources&, const PatchAttention&) { fail("PatchAttention: the CPU has no kernel for it"); }
 
 }  // namespace turbo::cpu

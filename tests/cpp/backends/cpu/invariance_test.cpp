@@ -85,7 +85,7 @@ Matrix random_matrix(Cpu& cpu, const MatrixShape& shape) {
   const Tensor float_table = Tensor::host(narrowed.data(), format.dtype, shape.rows, groups);
   std::vector<uint8_t> integers(shape.rows * shape.columns), zeros(shape.rows * groups);
   std::mt19937 random(2);
-  for (uint8_t& byte : integers) byte = random();
+  for (uint8_t& byte : integers) byte = random() & (format.fp8 ? 0xfe : 0xff);  // no NaN
   for (uint8_t& zero : zeros) zero = random() % (1 << format.bits);
   const Floats bias = normal(shape.rows, 3);
 
@@ -123,6 +123,8 @@ TEST_P(Invariance, LinearIgnoresBatchAndThreads) {
       {{275, 288, {DType::f16, 4, 32, true}}, Epilogue::add},
       {{34, 384, {DType::f32, 4, 128, false}}, Epilogue::swiglu},
       {{145, 320, {DType::bf16, 8, 64, true}}, Epilogue::store},
+      {{70, 640, {DType::f16, 8, 32, false}}, Epilogue::gelu},
+      {{49, 384, {DType::f32, 8, 128, false, true}}, Epilogue::gelu_tanh},
   };
   for (const auto& [shape, epilogue] : cases) {
     SCOPED_TRACE(testing::Message() << shape.rows << " rows");
@@ -246,7 +248,7 @@ TEST_P(Invariance, AttentionIgnoresChunksNeighboursPagesAndThreads) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Cpu, Invariance, testing::Values("scalar", "avx2"),
+INSTANTIATE_TEST_SUITE_P(Cpu, Invariance, testing::ValuesIn(kInstructionSets),
                          [](const auto& test) { return std::string(test.param); });
 
 }  // namespace

@@ -1,9 +1,12 @@
 #include "turbo/backends/cpu/kernels/entries.h"
+#include "turbo/backends/cpu/kernels/functions.h"
 #include "turbo/backends/cpu/kernels/kv_tiles.h"
 #include "turbo/backends/cpu/kernels/product.h"
 
 namespace turbo::cpu::TURBO_KERNEL_ISA {
 namespace {
+
+static_assert(kMaxHeadDim <= kInputFloats && kSpanTokens <= kInputFloats, "queries and weights are rows of a product");
 
 // The part of `range` among the `count` positions from `first`, counted from there.
 Range clip(Range range, int first, int count) {
@@ -13,7 +16,7 @@ Range clip(Range range, int first, int count) {
 bool empty(Range range) { return range.begin >= range.end; }
 
 const uint8_t* keys_of(const AttentionBlock& block, int position) {
-  return reinterpret_cast<const uint8_t*>(block.tiles + block.page_table[position / kPageTokens] * block.page_stride);
+  return block.tiles + block.page_table[position / kPageTokens] * block.page_bytes;
 }
 
 const uint8_t* values_of(const AttentionBlock& block, int position) {
@@ -26,10 +29,10 @@ struct Tile {
   const uint8_t* upcoming;
 };
 
-// Makes the tokens `seen` of a stored tile readable as `Format`, until the next call.
+// Makes the tokens `seen` of a stored tile readable as `Weights`, until the next call.
 template <int Bits>
-struct TileReader {
-  using Format = F32;
+struct ExpandingReader {
+  using Weights = F32;
 
   Tile keys(Tile stored, int dim, Range seen) {
     QuantizedTile<Bits>{stored.data, stored.upcoming, dim}.expand_keys(seen, wide);
@@ -44,22 +47,23 @@ struct TileReader {
   alignas(64) float wide[kPageTokens * kMaxHeadDim];
 };
 
-template <>
-struct TileReader<16> {
-  using Format = F16;
+template <class Floating>
+struct DirectReader {
+  using Weights = Floating;
 
   Tile keys(Tile stored, int, Range) { return stored; }
   Tile values(Tile stored, int, Range) { return stored; }
 };
 
 // Scores whole panels of keys, so some lanes come from unwritten cache. They stay in their lanes until `softmax`.
-template <class Format>
+template <class Weights>
 void score_page(const AttentionBlock& block, Tile keys, Range seen, float* scores) {
   const int panel = seen.begin / kPanelRows;
-  const int64_t panel_bytes = block.dim * kPanelRows * Format::kUnitBytes;
-  multiply<Format>({block.queries, block.dim, block.count, scores + panel * kPanelRows, kSpanTokens, false},
-                   {keys.data + panel * panel_bytes, panel_bytes, (seen.end - 1) / kPanelRows + 1 - panel, block.dim,
-                    keys.upcoming, nullptr});
+  const int64_t panel_bytes = block.dim * kPanelRows * Weights::kUnitBytes;
+  multiply<Weights>(
+      {block.queries[0], block.count, scores + panel * kPanelRows, kInputFloats, false},
+      {keys.data + panel * panel_bytes, panel_bytes, (seen.end - 1) / kPanelRows + 1 - panel, block.dim, nullptr},
+      {keys.upcoming, panel_bytes, panel_bytes});
 }
 
 // Turns one query's scores into weights. A position's lane is fixed, so the order of the total's terms is too.
@@ -84,29 +88,44 @@ SoftmaxState softmax(float* scores, Range visible, float scale) {
   return {peak, sum_of_lanes(totals)};
 }
 
-// A weight of 0 would not hide a NaN, so only queries that see the same part of the page go together.
-template <class Format>
+// A weight of 0 would not hide a NaN, so each query takes just the values that it sees, in order: those before the
+// ones that all see, then those with the others, then the rest.
+template <class Weights>
 void gather_page(const AttentionBlock& block, int first, Tile values, const float* weights, float* sums) {
-  for (int query = 0, next = 0; query < block.count; query = next) {
-    const Range seen = clip(block.visible[query], first, kPageTokens);
-    for (next = query + 1; next < block.count; ++next) {
-      const Range other = clip(block.visible[next], first, kPageTokens);
-      if (other.begin != seen.begin || other.end != seen.end) break;
+  constexpr int64_t kTokenBytes = kPanelRows * Weights::kUnitBytes, kPanelBytes = kPageTokens * kTokenBytes;
+  const auto gather = [&](int query, int count, Range tokens) {
+    if (empty(tokens)) return;
+    multiply<Weights>(
+        {weights + query * kInputFloats + tokens.begin, count, sums + query * block.dim, block.dim, true},
+        {values.data + tokens.begin * kTokenBytes, kPanelBytes, block.dim / kPanelRows, tokens.end - tokens.begin,
+         nullptr},
+        {values.upcoming + tokens.begin * kTokenBytes, kPanelBytes, (tokens.end - tokens.begin) * kTokenBytes});
+  };
+  // Calls visit(query, count, tokens) for each run of queries that see the same.
+  const auto for_each_run = [&](auto visit) {
+    for (int query = 0, next = 0; query < block.count; query = next) {
+      const Range seen = block.visible[query];
+      while (next < block.count && block.visible[next].begin == seen.begin && block.visible[next].end == seen.end)
+        ++next;
+      visit(query, next - query, clip(seen, first, kPageTokens));
     }
-    if (empty(seen)) continue;
-    multiply<Format>(
-        {weights + query * kSpanTokens + seen.begin, kSpanTokens, next - query, sums + query * block.dim, block.dim,
-         true},
-        {values.data + seen.begin * kPanelRows * Format::kUnitBytes, kPageTokens * kPanelRows * Format::kUnitBytes,
-         block.dim / kPanelRows, seen.end - seen.begin, values.upcoming, nullptr});
+  };
+  const Range common = clip({block.visible[block.count - 1].begin, block.visible[0].end}, first, kPageTokens);
+  if (empty(common)) return for_each_run(gather);
+  if (common.begin > 0) {
+    for_each_run([&](int query, int count, Range seen) { gather(query, count, {seen.begin, common.begin}); });
+  }
+  gather(0, block.count, common);
+  if (common.end < kPageTokens) {
+    for_each_run([&](int query, int count, Range seen) { gather(query, count, {common.end, seen.end}); });
   }
 }
 
-template <int Bits>
+template <class Reader>
 void attend_span(const AttentionBlock& block, int span, SoftmaxState* states, float* sums) {
-  using Format = typename TileReader<Bits>::Format;
-  TileReader<Bits> reader;
-  alignas(64) float scores[kBlockQueries * kSpanTokens];
+  using Weights = typename Reader::Weights;
+  Reader reader;
+  alignas(64) float scores[kBlockQueries * kInputFloats];
   const int origin = span * kSpanTokens;
   const int last = block.visible[block.count - 1].end - 1;
   const Range any = clip({block.visible[0].begin, last + 1}, origin, kSpanTokens);
@@ -117,10 +136,11 @@ void attend_span(const AttentionBlock& block, int span, SoftmaxState* states, fl
     const uint8_t* upcoming = next < any.end ? keys_of(block, origin + next) : values_of(block, origin + begin);
     const Range seen = clip(any, offset, kPageTokens);
     const Tile keys = reader.keys({keys_of(block, origin + offset), upcoming}, block.dim, seen);
-    score_page<Format>(block, keys, seen, scores + offset);
+    score_page<Weights>(block, keys, seen, scores + offset);
   }
   for (int query = 0; query < block.count; ++query) {
-    states[query] = softmax(scores + query * kSpanTokens, clip(block.visible[query], origin, kSpanTokens), block.scale);
+    states[query] =
+        softmax(scores + query * kInputFloats, clip(block.visible[query], origin, kSpanTokens), block.scale);
   }
   std::memset(sums, 0, block.count * block.dim * sizeof(float));
   for (int offset = begin; offset < any.end; offset += kPageTokens) {
@@ -129,14 +149,19 @@ void attend_span(const AttentionBlock& block, int span, SoftmaxState* states, fl
         next < any.end ? values_of(block, origin + next) : keys_of(block, smaller(origin + next, last));
     const Range seen = clip(any, offset, kPageTokens);
     const Tile values = reader.values({values_of(block, origin + offset), upcoming}, block.dim, seen);
-    gather_page<Format>(block, origin + offset, values, scores + offset, sums);
+    gather_page<Weights>(block, origin + offset, values, scores + offset, sums);
   }
 }
 
 }  // namespace
 
 void attend(const AttentionBlock& block, int span, SoftmaxState* states, float* sums) {
-  (block.bits == 16 ? attend_span<16> : block.bits == 8 ? attend_span<8> : attend_span<4>)(block, span, states, sums);
+  switch (block.bits) {
+    case 32: return attend_span<DirectReader<F32>>(block, span, states, sums);
+    case 16: return attend_span<DirectReader<F16>>(block, span, states, sums);
+    case 8: return attend_span<ExpandingReader<8>>(block, span, states, sums);
+    default: return attend_span<ExpandingReader<4>>(block, span, states, sums);
+  }
 }
 
 }  // namespace turbo::cpu::TURBO_KERNEL_ISA

@@ -1,5 +1,5 @@
 #include "turbo/backends/cpu/kernels/entries.h"
-#include "turbo/backends/cpu/kernels/vector.h"
+#include "turbo/backends/cpu/kernels/functions.h"
 
 namespace turbo::cpu::TURBO_KERNEL_ISA {
 namespace {
@@ -8,14 +8,12 @@ namespace {
 constexpr int kStrip = 4;
 static_assert(kStateUnit % (kStrip * kLanes) == 0);
 
-TURBO_INLINE Floats sigmoid(Floats x) {
-  const Floats small = exp_negative(x < 0 ? x : -x);
-  return (x < 0 ? small : broadcast(1)) / (1 + small);
-}
-
 float sum_of_squares(const float* x, int count) {
   Floats sums{};
-  for (int i = 0; i < count; i += kLanes) sums = multiply_add(load(x + i), load(x + i), sums);
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats some = load_some(x + i, count - i, 0);
+    sums = multiply_add(some, some, sums);
+  }
   return sum_of_lanes(sums);
 }
 
@@ -26,13 +24,13 @@ void convolve(const DeltaNetHead& head, int position, int part, int count, float
       const float* input = head.window[(position + 1 + tap) % kConvolutionTaps][part];
       sum = multiply_add(load(head.taps[tap][part] + i), load(input + i), sum);
     }
-    store(out + i, sum * sigmoid(sum));
+    store_some(out + i, count - i, silu(sum));
   }
 }
 
 void scale_to_length(float* x, int count, float length) {
   const float factor = length / __builtin_sqrtf(sum_of_squares(x, count) + kKeyNormEpsilon);
-  for (int i = 0; i < count; i += kLanes) store(x + i, load(x + i) * factor);
+  for (int i = 0; i < count; i += kLanes) store_some(x + i, count - i, load_some(x + i, count - i, 0) * factor);
 }
 
 TURBO_INLINE Floats updated(const float* state, Floats decay, Floats key, Floats delta) {
@@ -83,8 +81,9 @@ void delta_net(const DeltaNetHead& head, const DeltaNetToken& token) {
 
   const float factor = 1 / __builtin_sqrtf(sum_of_squares(values, head.value_dim) / head.value_dim + head.epsilon);
   for (int i = 0; i < head.value_dim; i += kLanes) {
-    const Floats gate = load(token.gate + i);
-    store(token.out + i, load(values + i) * factor * load(head.norm + i) * (gate * sigmoid(gate)));
+    const int left = head.value_dim - i;
+    const Floats normed = load(values + i) * factor * load_some(head.norm + i, left, 0);
+    store_some(token.out + i, left, normed * silu(load_some(token.gate + i, left, 0)));
   }
 }
 
@@ -96,10 +95,6 @@ void delta_net_replay(const DeltaNetHead& head, const DeltaNetUpdate& update) {
     for (int i = 0; i < head.value_dim; i += kLanes)
       store(state + i, updated(state + i, decay, key, load(update.delta + i)));
   }
-}
-
-void sigmoid_gate(const float* gate, float* x, int64_t count) {
-  for (int64_t i = 0; i < count; i += kLanes) store(x + i, load(x + i) * sigmoid(load(gate + i)));
 }
 
 }  // namespace turbo::cpu::TURBO_KERNEL_ISA

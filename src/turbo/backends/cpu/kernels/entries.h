@@ -5,7 +5,15 @@
 
 namespace turbo::cpu::TURBO_KERNEL_ISA {
 
-void linear(const LinearBlock& block);
+void use_all(Kernels& kernels);
+void use_floats(Kernels& kernels);
+void use_integers(Kernels& kernels);
+void use_bf16(Kernels& kernels);
+
+void finish(const LinearBlock& block, const float* sums);
+void normalize(const float* x, const float* weight, int64_t count, float epsilon, float* out);
+void turn(const float* cos, const float* sin, int64_t pairs, float* head);
+void cache_f16(const float* key, const float* value, int head_dim, int offset, uint16_t* tiles);
 void attend(const AttentionBlock& block, int span, SoftmaxState* states, float* sums);
 float largest(const float* x, int64_t count);
 double sum_exp(const float* x, int64_t count, float largest);

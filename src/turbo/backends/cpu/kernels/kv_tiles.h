@@ -2,7 +2,7 @@
 #pragma once
 
 #include "turbo/backends/cpu/kernels.h"
-#include "turbo/backends/cpu/kernels/product.h"
+#include "turbo/backends/cpu/kernels/vector.h"
 
 namespace turbo::cpu::TURBO_KERNEL_ISA {
 
@@ -68,7 +68,7 @@ struct QuantizedTile {
   // The same bytes of the upcoming tile.
   TURBO_INLINE void prefetch_like(const uint8_t* codes, int bytes) const {
     constexpr int kCacheLine = 64;
-    for (int at = 0; at < bytes; at += kCacheLine) prefetch(upcoming, codes - data + at);
+    for (int at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(upcoming + (codes - data) + at, 0, 2);
   }
 
   const uint8_t* data;

@@ -1,5 +1,5 @@
 #include "turbo/backends/cpu/kernels/entries.h"
-#include "turbo/backends/cpu/kernels/vector.h"
+#include "turbo/backends/cpu/kernels/functions.h"
 
 namespace turbo::cpu::TURBO_KERNEL_ISA {
 

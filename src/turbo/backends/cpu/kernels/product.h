@@ -1,5 +1,5 @@
-// The product of some fp32 rows and some panels of weights. Each output is one chain of multiply-adds over the columns
-// in order, in a lane of its own, so no choice of tile can change a bit of it.
+// The product of some rows of floats and some panels of weights. Each output is one chain of multiply-adds over the
+// columns in order, in a lane of its own, so no choice of tile can change a bit of it.
 #pragma once
 
 #include "turbo/backends/cpu/kernels/vector.h"
@@ -8,73 +8,61 @@
 namespace turbo::cpu::TURBO_KERNEL_ISA {
 
 inline constexpr int kPanelVectors = kPanelRows / kLanes;
-inline constexpr int kTileTokens = kAccumulators / kPanelVectors;
+inline constexpr int kAccumulators = kRegisters * 3 / 4;
+// A tile is two vectors wide at least, so that each input that is loaded serves twice.
+inline constexpr int kTilePanels = kPanelVectors == 1 ? 2 : 1;
+inline constexpr int kTileTokens = kAccumulators / (kTilePanels * kPanelVectors);
 
-// The formats. Each decodes one of the columns that a vector of units holds.
+// The formats. A vector of units serves kUnitSteps steps of a chain, and `decode` gives the weights for one.
 
-struct F32 {
-  static constexpr int kUnitBytes = 4, kUnitColumns = 1;
+struct Format {
+  static constexpr int kUnitSteps = 1, kStepColumns = 1;
+  static constexpr int kInputStride = kInputFloats;
+  static constexpr int kPanelMultiple = kTilePanels;  // matrices have whole tiles, and attention's pages do not
   static constexpr bool kQuantized = false;
+  static TURBO_INLINE Floats step(Floats inputs, Floats weights, Floats sums) {
+    return multiply_add(inputs, weights, sums);
+  }
+};
+
+struct F32 : Format {
+  static constexpr int kUnitBytes = 4, kPanelMultiple = 1;
   TURBO_INLINE Floats decode(const uint8_t* units, int) const { return load(units); }
 };
 
-struct F16 {
-  static constexpr int kUnitBytes = 2, kUnitColumns = 1;
-  static constexpr bool kQuantized = false;
+struct F16 : Format {
+  static constexpr int kUnitBytes = 2, kPanelMultiple = 1;
   TURBO_INLINE Floats decode(const uint8_t* units, int) const { return load_f16(units); }
 };
 
-struct Bf16 {
-  static constexpr int kUnitBytes = 4, kUnitColumns = 2;
-  static constexpr bool kQuantized = false;
-  TURBO_INLINE Floats decode(const uint8_t* units, int column) const {
-    const Words pair = load<Words>(units);
-    return from_bits(column == 0 ? pair << 16 : pair & 0xffff0000);
-  }
+// Memory to ask for while a product runs: `bytes` of each of as many panels as it has. Any address will do.
+struct Upcoming {
+  const uint8_t* data;
+  int64_t stride;
+  int64_t bytes;
 };
 
-TURBO_INLINE Floats load_scales(const PanelLayout& layout, const uint8_t* group, int row) {
-  return layout.format.dtype == DType::f32   ? load(group + 4 * row)
-         : layout.format.dtype == DType::f16 ? load_f16(group + 2 * row)
-                                             : from_bits(load_u16(group + 2 * row) << 16);
-}
+// Asks for it evenly over `tiles` tiles of `steps` steps each, so that memory works while the processor does.
+class Prefetcher {
+ public:
+  TURBO_INLINE Prefetcher(const Upcoming& upcoming, int tiles, int64_t steps)
+      : next_(reinterpret_cast<uintptr_t>(upcoming.data)),
+        stride_(upcoming.stride),
+        pace_(static_cast<uint32_t>(upcoming.bytes + tiles * steps - 1) / static_cast<uint32_t>(tiles * steps)),
+        tile_bytes_(pace_ * steps) {}
 
-template <int Bits>
-struct Quantized {
-  static constexpr int kUnitBytes = 4, kUnitColumns = 32 / Bits;
-  static constexpr bool kQuantized = true;
-  Floats scale;
-  Floats offset;
-
-  TURBO_INLINE void begin_group(const PanelLayout& layout, const uint8_t* group, int row) {
-    scale = load_scales(layout, group, row);
-    const Floats zero =
-        layout.format.zeros ? to_floats(load_u8(group + layout.zeros_offset + row)) : broadcast(1 << (Bits - 1));
-    offset = -zero * scale;
+  // Into the L2 cache, to leave L1 to the tile in hand.
+  template <int Panels>
+  TURBO_INLINE void step() {
+    TURBO_UNROLL for (int p = 0; p < Panels; ++p)
+        __builtin_prefetch(reinterpret_cast<void*>(next_ + p * stride_), 0, 2);
+    next_ += pace_;
   }
+  TURBO_INLINE void skip_panels(int panels) { next_ += panels * stride_; }
+  TURBO_INLINE void skip_tile() { next_ += tile_bytes_; }
 
-  TURBO_INLINE Floats decode(const uint8_t* units, int column) const {
-    return multiply_add(to_floats(load<Words>(units) >> (Bits * column) & ((1 << Bits) - 1)), scale, offset);
-  }
-};
-
-struct Fp8 {
-  static constexpr int kUnitBytes = 4, kUnitColumns = 4;
-  static constexpr bool kQuantized = true;
-  Floats scale;
-
-  TURBO_INLINE void begin_group(const PanelLayout& layout, const uint8_t* group, int row) {
-    scale = load_scales(layout, group, row);
-  }
-
-  // It makes no fp32 subnormal, which would cost a hundred cycles. A subnormal code f is read as 2^-7 (1 + f), and
-  // stands for 2^-6 f: that is twice as much less 2^-6, which for any other code is the larger of the two.
-  TURBO_INLINE Floats decode(const uint8_t* units, int column) const {
-    const Words code = load<Words>(units) << (24 - 8 * column);
-    const Floats normal = from_bits((code >> 4 & 0x07f00000) + ((127 - 7) << 23));
-    const Floats subnormal = multiply_add(normal, broadcast(2), broadcast(-0x1p-6f));
-    return from_bits(bits_of(subnormal < normal ? subnormal : normal) | (code & 0x80000000)) * scale;
-  }
+ private:
+  uintptr_t next_, stride_, pace_, tile_bytes_;
 };
 
 // Some columns of consecutive panels.
@@ -83,44 +71,32 @@ struct Panels {
   int64_t stride;       // in bytes
   int count;
   int64_t columns;
-  const uint8_t* upcoming;    // as much is prefetched from here as is read from `data`
   const PanelLayout* layout;  // if they are quantised
 };
 
-// Into the L2 cache, to leave L1 to the tile in hand. Any address will do.
-TURBO_INLINE void prefetch(const uint8_t* data, uintptr_t ahead) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + ahead), 0, 2);
-}
-
-// Calls visit(column, panel, weights) for the first Count panels, column by column.
-template <class Format, int Count, class Visit>
-TURBO_INLINE void for_each_column(const Panels& panels, Visit visit) {
-  const int64_t stride = panels.stride, columns = panels.columns;
+// Calls visit(step, weights) step by step, where weights(v) decodes vector v of the first Count panels.
+template <class Weights, int Count, class Visit>
+TURBO_INLINE void for_each_step(const Panels& panels, Prefetcher prefetcher, Visit visit) {
+  constexpr int kWidth = Count * kPanelVectors;
+  const int64_t stride = panels.stride, steps = panels.columns / Weights::kStepColumns;
   const uint8_t* data = panels.data;
-  const uintptr_t ahead = reinterpret_cast<uintptr_t>(panels.upcoming) - reinterpret_cast<uintptr_t>(data);
-  for (int64_t column = 0; column < columns;) {
-    Format formats[Count][kPanelVectors];
-    int64_t group_end = columns;
-    if constexpr (Format::kQuantized) {
-      TURBO_UNROLL for (int p = 0; p < Count; ++p) {
-        prefetch(data + p * stride, ahead);
-        TURBO_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-          formats[p][v].begin_group(*panels.layout, data + p * stride, v * kLanes);
-        }
+  for (int64_t step = 0; step < steps;) {
+    Weights formats[kWidth];
+    int64_t group_end = steps;
+    if constexpr (Weights::kQuantized) {
+      TURBO_UNROLL for (int v = 0; v < kWidth; ++v) {
+        formats[v].begin_group(*panels.layout, data + v / kPanelVectors * stride, v % kPanelVectors * kLanes);
       }
       data += panels.layout->weights_offset;
-      group_end = column + panels.layout->group_columns;
+      group_end = step + panels.layout->group_columns;
     }
-    for (; column < group_end; column += Format::kUnitColumns, data += kPanelRows * Format::kUnitBytes) {
-      TURBO_UNROLL for (int p = 0; p < Count; ++p) prefetch(data + p * stride, ahead);
-      TURBO_UNROLL for (int c = 0; c < Format::kUnitColumns; ++c) {
-        TURBO_UNROLL for (int p = 0; p < Count; ++p) {
-          Floats weights[kPanelVectors];
-          TURBO_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-            weights[v] = formats[p][v].decode(data + p * stride + v * kLanes * Format::kUnitBytes, c);
-          }
-          visit(column + c, p, weights);
-        }
+    for (; step < group_end; step += Weights::kUnitSteps, data += kPanelRows * Weights::kUnitBytes) {
+      prefetcher.step<Count>();
+      TURBO_UNROLL for (int s = 0; s < Weights::kUnitSteps; ++s) {
+        visit(step + s, [&](int v) {
+          return formats[v].decode(data + v / kPanelVectors * stride + v % kPanelVectors * kLanes * Weights::kUnitBytes,
+                                   s);
+        });
       }
     }
   }
@@ -128,8 +104,7 @@ TURBO_INLINE void for_each_column(const Panels& panels, Visit visit) {
 
 // The other side of a product, and its result.
 struct Rows {
-  const float* x;  // [count, columns]
-  int64_t x_stride;
+  const float* x;  // [count, kInputStride]: a constant stride leaves the registers to the weights' addresses
   int count;
   float* sums;  // [count, panels * kPanelRows]
   int64_t sums_stride;
@@ -137,24 +112,28 @@ struct Rows {
 };
 
 // The first Tokens rows times the first Count panels, in registers.
-template <class Format, int Tokens, int Count>
-TURBO_INLINE void multiply_tile(const Rows& rows, const Panels& panels) {
+template <class Weights, int Tokens, int Count>
+TURBO_INLINE void multiply_tile(const Rows& rows, const Panels& panels, const Prefetcher& prefetcher) {
   constexpr int kWidth = Count * kPanelVectors;
   const float* const x = rows.x;
   float* const sums = rows.sums;
-  const int64_t x_stride = rows.x_stride, sums_stride = rows.sums_stride;
+  const int64_t sums_stride = rows.sums_stride;
   Floats tile[Tokens][kWidth];
   TURBO_UNROLL for (int t = 0; t < Tokens; ++t) {
     TURBO_UNROLL for (int v = 0; v < kWidth; ++v) {
       tile[t][v] = rows.resume ? load(sums + t * sums_stride + v * kLanes) : Floats{};
     }
   }
-  for_each_column<Format, Count>(panels, [&](int64_t column, int p, const Floats* weights) {
-    TURBO_UNROLL for (int t = 0; t < Tokens; ++t) {
-      const Floats input = broadcast(x[t * x_stride + column]);
-      TURBO_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        Floats& sum = tile[t][p * kPanelVectors + v];
-        sum = multiply_add(input, weights[v], sum);
+  for_each_step<Weights, Count>(panels, prefetcher, [&](int64_t step, auto weights) {
+    // Of the inputs and the weights, the fewer wait in registers while the others pass.
+    constexpr int kHeld = Tokens < kWidth ? 1 : kWidth;
+    TURBO_UNROLL for (int first = 0; first < kWidth; first += kHeld) {
+      Floats held[kHeld];
+      TURBO_UNROLL for (int v = 0; v < kHeld; ++v) held[v] = weights(first + v);
+      TURBO_UNROLL for (int t = 0; t < Tokens; ++t) {
+        const Floats input = broadcast(x[t * Weights::kInputStride + step]);
+        TURBO_UNROLL for (int v = 0; v < kHeld; ++v) tile[t][first + v] =
+            Weights::step(input, held[v], tile[t][first + v]);
       }
     }
   });
@@ -164,36 +143,50 @@ TURBO_INLINE void multiply_tile(const Rows& rows, const Panels& panels) {
 }
 
 // Few tokens take several panels at once, to hide the latency of their chains and to keep more loads in flight.
-template <class Format>
+template <class Weights>
 constexpr int tile_panels(int tokens) {
-  if (Format::kQuantized) return 1;  // decoding hides the latency, and scales take registers
-  return tokens * 4 <= kTileTokens ? 4 : tokens * 2 <= kTileTokens ? 2 : 1;
+  if (Weights::kQuantized) return kTilePanels;  // decoding hides the latency, and scales take registers
+  return tokens * 4 * kPanelVectors <= kAccumulators ? 4 : tokens * 2 * kPanelVectors <= kAccumulators ? 2 : 1;
 }
 
 // The first Tokens rows times every panel.
-template <class Format, int Tokens, int Count = tile_panels<Format>(Tokens)>
-__attribute__((noinline, flatten)) void multiply_rows(Rows rows, Panels panels) {
+template <class Weights, int Tokens, int Count = tile_panels<Weights>(Tokens)>
+__attribute__((noinline, flatten)) void multiply_rows(Rows rows, Panels panels, Prefetcher prefetcher) {
   for (; panels.count >= Count; panels.count -= Count) {
-    multiply_tile<Format, Tokens, Count>(rows, panels);
+    multiply_tile<Weights, Tokens, Count>(rows, panels, prefetcher);
     rows.sums += Count * kPanelRows;
     panels.data += Count * panels.stride;
-    panels.upcoming += Count * panels.stride;
+    prefetcher.skip_panels(Count);
   }
-  if constexpr (Count > 1) {
-    if (panels.count > 0) multiply_rows<Format, Tokens, Count / 2>(rows, panels);
+  if constexpr (Count > Weights::kPanelMultiple) {
+    if (panels.count > 0) multiply_rows<Weights, Tokens, Count / 2>(rows, panels, prefetcher);
   }
 }
 
-template <class Format, int Tokens = kTileTokens>
-void multiply(Rows rows, const Panels& panels) {
-  for (; rows.count >= Tokens; rows.count -= Tokens) {
-    multiply_rows<Format, Tokens>(rows, panels);
-    rows.x += Tokens * rows.x_stride;
-    rows.sums += Tokens * rows.sums_stride;
-  }
+template <int Value>
+struct Constant {
+  static constexpr int kValue = Value;
+};
+
+// Calls tile(Constant<tokens>, first token, prefetcher) for as many tiles of Tokens as fit, and then for the rest.
+template <int Tokens, class Tile>
+TURBO_INLINE void for_each_tile(int first, int count, Prefetcher prefetcher, Tile tile) {
+  for (; first + Tokens <= count; first += Tokens, prefetcher.skip_tile()) tile(Constant<Tokens>(), first, prefetcher);
   if constexpr (Tokens > 1) {
-    if (rows.count > 0) multiply<Format, Tokens - 1>(rows, panels);
+    if (first < count) for_each_tile<Tokens - 1>(first, count, prefetcher, tile);
   }
+}
+
+template <class Weights>
+void multiply(const Rows& rows, const Panels& panels, const Upcoming& upcoming) {
+  const Prefetcher whole(upcoming, (rows.count + kTileTokens - 1) / kTileTokens,
+                         panels.columns / (Weights::kUnitSteps * Weights::kStepColumns));
+  for_each_tile<kTileTokens>(0, rows.count, whole, [&](auto tokens, int first, const Prefetcher& prefetcher) {
+    Rows tile = rows;
+    tile.x += first * Weights::kInputStride;
+    tile.sums += first * rows.sums_stride;
+    multiply_rows<Weights, tokens.kValue>(tile, panels, prefetcher);
+  });
 }
 
 }  // namespace turbo::cpu::TURBO_KERNEL_ISA
