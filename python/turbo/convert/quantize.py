@@ -28,7 +28,8 @@ def quantized_spec(spec: ModelSpec, mode: str) -> ModelSpec:
 
 
 def quantized_weights(weights: Weights, mode: str, workers: Workers) -> Weights:
-    spec, tensors = quantized_spec(weights.spec, mode), {}
+    spec = quantized_spec(weights.spec, mode)
+    tensors: dict[str, Tensor] = {}
     for before, slot in zip(weights.spec.slots(), spec.slots(), strict=True):
         if slot.projection != before.projection:
             tensors |= _PendingMatrix(slot, weights.tensors[f"{slot.name}.weight"], workers).tensors()

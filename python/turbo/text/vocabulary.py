@@ -84,7 +84,8 @@ def _load_json(file: Path, settings: Mapping[str, Any]) -> Vocabulary:
 def _load_qwen2(file: Path, settings: Mapping[str, Any]) -> Vocabulary:
     """As InternVL's releases with a Qwen2 decoder have it."""
     added, lines = _added_tokens(file.parent, settings), files.read_text(file.with_name("merges.txt")).split("\n")
-    merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version:")]
+    pairs = (line.split(" ") for line in lines if line and not line.startswith("#version:"))
+    merges = [(left, right) for left, right in pairs]
     vocabulary = files.read_json(file) | {token.text: i for i, token in added.items()}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
     tokenizer.normalizer = tokenizers.normalizers.NFC()
