@@ -61,6 +61,9 @@ Case case_of(const AttentionCase& spec) { return make_case<AttentionCheck>("Rope
 Case case_of(const DeltaNetCase& spec) { return make_case<DeltaNetCheck>("DeltaNet", spec); }
 Case case_of(const AcceptCase& spec) { return make_case<AcceptCheck>("Accept", spec); }
 Case case_of(const SampleCase& spec) { return make_case<SampleCheck>("Sample", spec); }
+Case case_of(const PatchesCase& spec) { return make_case<PatchesCheck>("CutPatches", spec); }
+Case case_of(const AddAndNormCase& spec) { return make_case<AddAndNormCheck>("AddAndNorm", spec); }
+Case case_of(const PatchRopeCase& spec) { return make_case<PatchRopeCheck>("PatchRope", spec); }
 
 std::vector<Case> all_cases(BackendKind kind) {
   std::vector<Case> cases;
@@ -80,6 +83,9 @@ std::vector<Case> all_cases(BackendKind kind) {
   add(delta_net_cases());
   add(accept_cases());
   add(sample_cases());
+  add(patches_cases());
+  add(add_and_norm_cases());
+  add(patch_rope_cases());
   if (kind == BackendKind::cuda) {
     cases.push_back({"Graphs", "decode_steps", [] { return Comparison{replay_limits(), compare_replay}; }});
   }

@@ -15,6 +15,7 @@
 #include "turbo/check/norm.h"
 #include "turbo/check/sample.h"
 #include "turbo/check/step.h"
+#include "turbo/check/vision.h"
 
 namespace turbo::check {
 
@@ -50,6 +51,9 @@ Case case_of(const AttentionCase& spec);
 Case case_of(const DeltaNetCase& spec);
 Case case_of(const AcceptCase& spec);
 Case case_of(const SampleCase& spec);
+Case case_of(const PatchesCase& spec);
+Case case_of(const AddAndNormCase& spec);
+Case case_of(const PatchRopeCase& spec);
 
 // The whole op suite. An op comes after those that its cases rely on, so the first to fail is the one at fault.
 std::vector<Case> all_cases(BackendKind kind);

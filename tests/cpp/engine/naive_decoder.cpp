@@ -4,21 +4,17 @@
 #include <cmath>
 #include <numeric>
 
+#include "support/naive_weights.h"
+
 namespace turbo::test {
 namespace {
 
-using Vector = std::vector<double>;
+using Vector = NaiveWeights::Vector;
 
-Vector float_row(const Tensor& tensor, int64_t row) {
-  std::vector<float> values(tensor.columns);
-  widen(tensor.row<void>(row), tensor.dtype, values.data(), tensor.columns);
-  return {values.begin(), values.end()};
-}
-
-class NaiveDecoder {
+class NaiveDecoder : NaiveWeights {
  public:
   explicit NaiveDecoder(TinyModel& model)
-      : model_(model), spec_(model.spec()), keys_(spec_.layers.size()), values_(spec_.layers.size()) {}
+      : NaiveWeights(model), spec_(model.spec()), keys_(spec_.layers.size()), values_(spec_.layers.size()) {}
 
   Vector next(int32_t token) {
     Vector x = weight_row("embedding", spec_.embedding, token);
@@ -36,39 +32,9 @@ class NaiveDecoder {
     for (size_t i = 0; i < sum.size(); ++i) sum[i] += term[i];
   }
 
-  Tensor tensor(const std::string& name) { return model_.read(name).tensor; }
-
-  Vector weight_row(const std::string& name, const MatrixFormat& format, int64_t row) {
-    const Tensor weight = tensor(name + ".weight");
-    if (format.bits == 0) return float_row(weight, row);
-    const Vector scales = float_row(tensor(name + ".scales"), row);
-    const uint8_t* bytes = weight.row<uint8_t>(row);
-    const uint8_t* zeros = format.zeros ? tensor(name + ".zeros").row<uint8_t>(row) : nullptr;
-    Vector result(scales.size() * format.group);
-    for (size_t i = 0; i < result.size(); ++i) {
-      const int integer = format.bits == 8 ? bytes[i] : i % 2 ? bytes[i / 2] / 16 : bytes[i / 2] % 16;
-      const int zero = zeros ? zeros[i / format.group] : format.bits == 8 ? 128 : 8;
-      result[i] = (integer - zero) * scales[i / format.group];
-    }
-    return result;
-  }
-
-  Vector project(const std::string& name, const ProjectionSpec& projection, const Vector& x) {
-    Vector input = x;
-    if (!projection.column_order.empty()) {
-      const int32_t* order = tensor(projection.column_order).as<int32_t>();
-      for (size_t i = 0; i < x.size(); ++i) input[i] = x[order[i]];
-    }
-    Vector y = projection.bias ? float_row(tensor(name + ".bias"), 0) : Vector(tensor(name + ".weight").rows);
-    for (size_t row = 0; row < y.size(); ++row) {
-      y[row] += std::inner_product(input.begin(), input.end(), weight_row(name, projection.format, row).begin(), 0.0);
-    }
-    return y;
-  }
-
   // Each stretch of x that is as long as the weight is normalised on its own.
   Vector norm(const std::string& name, Vector x) {
-    const Vector weight = float_row(tensor(name + ".weight"), 0);
+    const Vector weight = float_row(name + ".weight");
     for (double* part = x.data(); part < x.data() + x.size(); part += weight.size()) {
       const double mean_square = std::inner_product(part, part + weight.size(), part, 0.0) / weight.size();
       for (size_t i = 0; i < weight.size(); ++i) part[i] *= weight[i] / std::sqrt(mean_square + spec_.norm_epsilon);
@@ -119,7 +85,6 @@ class NaiveDecoder {
     return project(name + "down", spec.down, hidden);
   }
 
-  TinyModel& model_;
   const ModelSpec& spec_;
   std::vector<std::vector<Vector>> keys_, values_;  // [layers][positions]
 };

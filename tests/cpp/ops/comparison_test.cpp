@@ -8,6 +8,7 @@
 #include "turbo/check/norm.h"
 #include "turbo/check/sample.h"
 #include "turbo/check/step.h"
+#include "turbo/check/vision.h"
 
 namespace turbo::test {
 namespace {
@@ -24,6 +25,9 @@ TURBO_COMPARE_WITH_REFERENCE(AttentionOp, AttentionCheck, attention_cases());
 TURBO_COMPARE_WITH_REFERENCE(DeltaNetOp, DeltaNetCheck, delta_net_cases());
 TURBO_COMPARE_WITH_REFERENCE(AcceptOp, AcceptCheck, accept_cases());
 TURBO_COMPARE_WITH_REFERENCE(SampleOp, SampleCheck, sample_cases());
+TURBO_COMPARE_WITH_REFERENCE(CutPatchesOp, PatchesCheck, patches_cases());
+TURBO_COMPARE_WITH_REFERENCE(AddAndNormOp, AddAndNormCheck, add_and_norm_cases());
+TURBO_COMPARE_WITH_REFERENCE(PatchRopeOp, PatchRopeCheck, patch_rope_cases());
 
 }  // namespace
 }  // namespace turbo::test

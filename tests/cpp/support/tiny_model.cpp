@@ -49,6 +49,7 @@ TinyModel::TinyModel(ModelSpec spec, uint32_t seed) : spec_(std::move(spec)), se
   put_projection("embedding", {spec_.embedding, false, ""}, spec_.vocabulary, hidden, 0.25f);
   if (!spec_.tied) put_projection("head", spec_.head, spec_.vocabulary, hidden, 0.25f);
   norm("norm", DType::f32, hidden);
+  if (spec_.vision) put_vision(*spec_.vision);
   for (size_t index = 0; index < spec_.layers.size(); ++index) {
     auto& [mixer, feed_forward] = spec_.layers[index];
     const std::string layer = concat("layers.", index, ".");

@@ -52,6 +52,7 @@ class TinyModel : public WeightSource {
   void put_integers(const std::string& name, int64_t rows, int64_t columns, int least, int most);
   void put_projection(const std::string& name, const ProjectionSpec& projection, int64_t rows, int64_t columns,
                       float deviation);
+  void put_vision(const VisionSpec& spec);  // in tiny_vision.cpp
 
   ModelSpec spec_;
   uint32_t seed_;

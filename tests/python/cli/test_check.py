@@ -19,6 +19,9 @@ OPS = [
     "DeltaNet",
     "Accept",
     "Sample",
+    "CutPatches",
+    "AddAndNorm",
+    "PatchRope",
 ]
 
 
