@@ -1,7 +1,7 @@
 """An LLM inference engine for V100s, RTX 2080 Tis, newer GPUs and plain CPUs."""
 
 from turbo._reply import Response
-from turbo.config import ChatTemplateConfig, EngineConfig, GenerationConfig, TurbomindEngineConfig
+from turbo.config import ChatTemplateConfig, EngineConfig, GenerationConfig, TurbomindEngineConfig, VisionConfig
 from turbo.engine import Engine
 from turbo.errors import DeviceError, Error, ModelError, OutOfMemoryError, RequestError
 from turbo.pipeline import Pipeline, Session, pipeline
@@ -20,5 +20,6 @@ __all__ = [
     "Response",
     "Session",
     "TurbomindEngineConfig",
+    "VisionConfig",
     "pipeline",
 ]

@@ -38,9 +38,14 @@ class Inbox:
         self._runtime = runtime
         self._outbox = open_outbox()
         self._replies: dict[int, Reply] = {}
+        self._image_bytes: dict[int, int] = {}  # of the requests that have images
 
     def __len__(self) -> int:
         return len(self._replies)
+
+    @property
+    def image_bytes(self) -> int:
+        return sum(self._image_bytes.values())
 
     def fileno(self) -> int:
         return self._outbox.fileno()
@@ -48,6 +53,8 @@ class Inbox:
     def submit(self, job: Job) -> int:
         request = self._runtime.submit(job.request, self._outbox, job.guide)
         self._replies[request] = job.reply
+        if job.image_bytes:
+            self._image_bytes[request] = job.image_bytes
         return request
 
     def wait(self) -> list[Reply]:
@@ -64,7 +71,7 @@ class Inbox:
                 continue
             reply.add(update)
             if reply.finish_reason:
-                del self._replies[request]
+                self._drop(request)
             elif reply.ended_early:
                 self._runtime.cancel(request)
             if reply.has_news:
@@ -72,12 +79,16 @@ class Inbox:
         return changed
 
     def forget(self, request: int) -> None:
-        if self._replies.pop(request, None):
+        if self._drop(request):
             self._runtime.cancel(request)
 
     def cancel_all(self) -> None:
         for request in list(self._replies):
             self._runtime.cancel(request)
+
+    def _drop(self, request: int) -> Reply | None:
+        self._image_bytes.pop(request, None)
+        return self._replies.pop(request, None)
 
 
 class LoopInbox:

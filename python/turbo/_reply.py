@@ -79,6 +79,7 @@ class Reply:
         self._stop_word: str | None = None
         self._error: str | None = None
         self.finish_reason: str | None = None
+        self.fault = False  # it failed, and not by its own doing
         self.queued_seconds = 0.0  # from its submission to its first step, once it has had one
         # By a stop string, or its one tool call. The runtime does not know, so the request must be cancelled.
         # The reply finishes once its pages are free.
@@ -110,6 +111,7 @@ class Reply:
             if self._with_logprobs:
                 self._logprobs += update.logprobs[:count]
         if reason:
+            self.fault = update.fault
             self._finish(reason, update.error)
 
     def take(self) -> Response:

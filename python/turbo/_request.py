@@ -16,9 +16,10 @@ from turbo.text.detokenizer import Detokenizer
 from turbo.text.grammar import answer_grammar
 from turbo.text.lark import Grammar
 from turbo.text.masks import Ends, GrammarGuide
-from turbo.text.prompt import Encoded, Prompt, PromptOptions, TokenIds, token_ids
+from turbo.text.prompt import Encoded, LayOut, Prompt, PromptOptions, TokenIds, token_ids
 from turbo.text.reply_parser import ReplyParser, Shape
 from turbo.text.tokenizer import well_formed
+from turbo.vl.album import Album
 
 # LMDeploy's, for a request that samples and leaves them out.
 _TEMPERATURE = 0.8
@@ -32,15 +33,16 @@ class Job(NamedTuple):
     reply: Reply
     input_token_len: int
     guide: Guide | None = None
+    image_bytes: int = 0
 
 
 def generation_job(
-    runtime: Runtime, prompt: Prompt, config: GenerationConfig, options: PromptOptions, index: int = 0
+    runtime: Runtime, prompt: Prompt, config: GenerationConfig, options: PromptOptions, album: Album, index: int = 0
 ) -> Job:
-    """`config` has been checked by itself."""
-    formatted = bool(config.response_format)
-    ids, continues, shape, snapshot_points = encode_prompt(runtime, prompt, options, formatted=formatted)
-    _check_prompt(runtime, ids, reply_tokens=1)
+    """`config` has been checked by itself. The images are decoded last, once nothing else can refuse the request."""
+    encoded = encode_prompt(runtime, prompt, options, formatted=bool(config.response_format), lay_out=album.lay_out)
+    ids, shape = encoded.ids, encoded.shape
+    _check_prompt(runtime, ids, reply_tokens=1, image_tokens=album.tokens)
     room = runtime.plan.session_len - len(ids)
     grammar = answer_grammar(config.response_format, shape.tools)
     stops = _stops(runtime, config, shape, room, guided=bool(grammar))
@@ -53,10 +55,10 @@ def generation_job(
     request.logit_bias = _biases(runtime, config)
     request.logprobs = config.logprobs
     if runtime.plan.state_blocks and runtime.plan.prefix_caching:
-        request.snapshot_points = snapshot_points()
+        request.snapshot_points = encoded.snapshot_points()
     _set_sampling(request, config, runtime.token_limit)
 
-    starts_text = not continues and not grammar  # a first space that a grammar allows is part of the answer
+    starts_text = not encoded.continues and not grammar  # a first space that a grammar allows is part of the answer
     detokenizer = Detokenizer(runtime.tokenizer, skip_special=config.skip_special_tokens, starts_text=starts_text)
     parser = ReplyParser(shape) if shape.needs_parser else None
     special = runtime.tokenizer.special_ids
@@ -67,7 +69,9 @@ def generation_job(
         detokenizer, stops, parser, with_logprobs=config.logprobs is not None, input_token_len=len(ids), index=index
     )
     guide = _guide(runtime, config, grammar, shape, marks, stops) if grammar else None
-    return Job(request, reply, len(ids), guide)
+    if encoded.tile_positions:
+        request.tiles = album.tiles(encoded.tile_positions)
+    return Job(request, reply, len(ids), guide, album.tile_bytes)
 
 
 def logits_request(runtime: Runtime, prompt: TokenIds) -> _core.Request:
@@ -81,19 +85,24 @@ def logits_request(runtime: Runtime, prompt: TokenIds) -> _core.Request:
     return request
 
 
-def encode_prompt(runtime: Runtime, prompt: Prompt, options: PromptOptions, *, formatted: bool = False) -> Encoded:
+def encode_prompt(
+    runtime: Runtime, prompt: Prompt, options: PromptOptions, *, formatted: bool = False, lay_out: LayOut | None = None
+) -> Encoded:
     """Gives up early on one that is far too long for the session."""
     try:
-        return runtime.prompts.encode(prompt, options, formatted=formatted, limit=runtime.plan.session_len)
+        return runtime.prompts.encode(
+            prompt, options, formatted=formatted, limit=runtime.plan.session_len, lay_out=lay_out
+        )
     except PromptTooLongError as problem:
         raise _too_long(runtime, str(problem), problem.tokens) from None
 
 
-def _check_prompt(runtime: Runtime, ids: list[int], reply_tokens: int) -> None:
+def _check_prompt(runtime: Runtime, ids: list[int], reply_tokens: int, image_tokens: int = 0) -> None:
     if not ids:
         raise RequestError("the prompt is empty")
     if len(ids) + reply_tokens > runtime.plan.session_len:
-        raise _too_long(runtime, f"it has {len(ids)} tokens", len(ids))
+        share = f", {image_tokens} of them for images" if image_tokens else ""
+        raise _too_long(runtime, f"it has {len(ids)} tokens{share}", len(ids))
     _check_ids(runtime, "the prompt", ids)
 
 

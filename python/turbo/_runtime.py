@@ -13,6 +13,7 @@ from turbo.errors import Error, OutOfMemoryError
 from turbo.text.masks import Lexicon
 from turbo.text.prompt import PromptEncoder
 from turbo.text.tokenizer import Tokenizer
+from turbo.vl.album import Intake
 
 
 class Runtime:
@@ -42,6 +43,7 @@ class Runtime:
             template,
             tool_call_parser=config.tool_call_parser,
             reasoning_parser=config.reasoning_parser,
+            images=model.images,
         )
         ends = (*model.end_token_ids, *map(self.tokenizer.find, model.end_tokens), self.tokenizer.eos_id)
         self.end_token_ids = {token for token in ends if token is not None}
@@ -61,6 +63,7 @@ class Runtime:
             if not self.plan.fits:
                 raise OutOfMemoryError(self.plan.refusal)
             self.cache_limit = cache_limit(self.plan, config)
+            self.intake = Intake.planned(config, model.images if self.spec.vision else None, self.plan)
             log_plan(self.plan, config, room)
             spec = self.spec.to_core(self.token_limit, config.session_len)
             self._engine = _core.Engine(spec, self.plan, self._device.backend, weights.read)

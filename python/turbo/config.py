@@ -15,6 +15,8 @@ from turbo.errors import Error, RequestError
 
 logger = logging.getLogger(__name__)
 
+MAX_IMAGES = 4096  # the most that max_images may be
+
 _COUNT = check.integer(1, INT_MAX)
 
 # LMDeploy's names, and the style that each stands for.
@@ -102,6 +104,11 @@ class EngineConfig(Checked):
         check.number(0, 1e6, "(]"),
         "seconds after which a step that has not ended counts as a device fault",
     )
+    max_images: int = option(64, check.integer(0, MAX_IMAGES), "the most images in a prompt")
+    max_image_bytes: int | str = option(64 << 20, check.byte_count, "the largest image file")
+    max_image_pixels: int = option(1 << 27, _COUNT, "the most pixels in an image, before it is scaled")
+    max_image_redirects: int = option(3, check.integer(0, 100), "the most redirects on the way to an image")
+    image_timeout: float = option(10.0, check.number(0, 1e6, "(]"), "seconds in which an image must be fetched")
     tool_call_parser: str | None = option(
         None,
         check.one_of("auto", "none", *TOOL_CALL_PARSERS),
@@ -144,6 +151,14 @@ class EngineConfig(Checked):
 
 
 TurbomindEngineConfig = EngineConfig
+
+
+@dataclasses.dataclass(slots=True)
+class VisionConfig(Checked):
+    """LMDeploy's, which changes nothing: the plan sets how many tiles are encoded at once, and any thread may call."""
+
+    max_batch_size: int = option(1, _COUNT)
+    thread_safe: bool = option(False, check.flag)
 
 
 @dataclasses.dataclass(kw_only=True, slots=True)
@@ -213,7 +228,7 @@ class ChatTemplateConfig(Checked):
     With no such text, the model's own template is used, and `meta_instruction` and `stop_words` are applied over it.
     """
 
-    model_name: str | None = option(None, check.text)  # only a label
+    model_name: str | None = option(None, check.text)  # only a label, except for InternVL's in named_templates.py
     model_path: str | None = option(None, check.path)  # only a label
     system: str | None = option(None, check.text)
     meta_instruction: str | None = option(None, check.text)  # the system message, unless the first message is one
@@ -250,12 +265,13 @@ class ChatTemplateConfig(Checked):
 
 
 def read_chat_template(text: str | None) -> ChatTemplateConfig:
-    """Reads --chat-template: a JSON file, the JSON itself, or one of LMDeploy's names, for the model's own template."""
+    """Reads --chat-template: a JSON file, the JSON itself, or one of LMDeploy's names."""
     if not text:
         return ChatTemplateConfig()
     # A name has no folder and no suffix. A dot in one is part of a version, as in deepseek-v3.2.
     if re.fullmatch(r"[\w-]+(\.\d[\w-]*)*", text) and not os.path.isfile(text):  # noqa: PTH113 (Path's can raise)
-        logger.warning("--chat-template %s is not a file, so the model's own template is used", text)
+        if not text.startswith("internvl"):
+            logger.warning("--chat-template %s is not a file, so the model's own template is used", text)
         return ChatTemplateConfig(model_name=text)
     return ChatTemplateConfig.from_json(text)
 

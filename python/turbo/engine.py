@@ -3,11 +3,10 @@
 import asyncio
 import dataclasses
 import functools
-import itertools
 import os
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -24,9 +23,12 @@ from turbo.errors import Error, RequestError
 from turbo.text.chat_template import Tools
 from turbo.text.prompt import Prompt, PromptOptions, TokenIds
 from turbo.text.tools import ToolChoice
+from turbo.vl.album import Album
 
 _E = TypeVar("_E", bound="Engine")
 GenerationConfigs = GenerationConfig | Sequence[GenerationConfig | None] | None
+
+_WINDOW_IMAGE_BYTES = 1 << 30  # a batch's rows wait to be admitted while their predecessors hold this much
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -40,6 +42,7 @@ class Stats:
     preemptions: int
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    encoded_tiles: int = 0  # of images; the prefix cache spares the others
 
 
 class _Row(NamedTuple):
@@ -49,6 +52,7 @@ class _Row(NamedTuple):
     config: GenerationConfig | None
     fields: Mapping[str, Any]
     options: PromptOptions
+    album: Album | None = None  # from a caller that will close it, perhaps early
 
 
 class Engine:
@@ -118,8 +122,8 @@ class Engine:
         options = PromptOptions(
             do_preprocess, tools, chat_template_kwargs, tool_choice, parallel_tool_calls, reasoning_effort
         )
-        row = _Row(prompt, gen_config, fields, options)
-        job = await asyncio.to_thread(self._job, row)
+        with Album(self._runtime.intake) as album:
+            job = await asyncio.to_thread(self._job, _Row(prompt, gen_config, fields, options, album))
         loop = asyncio.get_running_loop()
         inbox = self._loops.get(loop) or self._loops.setdefault(loop, LoopInbox(self._runtime, loop))
         with inbox.submit(job):
@@ -182,6 +186,7 @@ class Engine:
             pages_in_use=now.pages_in_use,
             pages_cached=now.pages_cached,
             preemptions=now.preemptions,
+            encoded_tiles=now.encoded_tiles,
         )
 
     def close(self) -> None:
@@ -196,7 +201,8 @@ class Engine:
 
     def _job(self, row: _Row, index: int = 0) -> Job:
         config = checked_copy(GenerationConfig, row.config, row.fields)
-        return generation_job(self._runtime, row.prompt, config, row.options, index)
+        with nullcontext(row.album) if row.album else Album(self._runtime.intake) as album:
+            return generation_job(self._runtime, row.prompt, config, row.options, album, index)
 
     def _stream(self, job: Job) -> Generator[Response | None, None, None]:
         """Yields None once the request is queued. A generator that has not started would never run its `finally`."""
@@ -230,21 +236,23 @@ class Engine:
     ) -> Generator[Response, None, None]:
         """Yields the rows' replies as they come, whole or in pieces. `queued` gets each row's index and canceller."""
         window = 2 * self._runtime.plan.max_batch_size  # keeps the batch full, and leaves other callers room
-        waiting = enumerate(rows)
         inbox = Inbox(self._runtime)
+
+        def replies_until(enough: Callable[[], bool]) -> Generator[Response, None, None]:
+            while not enough():
+                yield from (reply.take() for reply in inbox.wait() if reply.finish_reason or not whole)
+
         try:
-            while (admitted := list(itertools.islice(waiting, window - len(inbox)))) or inbox:
-                for index, row in admitted:
-                    try:
-                        request = inbox.submit(self._job(row, index))
-                    except Error as problem:
-                        code = "invalid_request" if isinstance(problem, RequestError) else "internal_error"
-                        yield Response(finish_reason="error", index=index, error_code=code, error_message=str(problem))
-                    else:
-                        if queued:
-                            queued(index, functools.partial(self._runtime.cancel, request))
-                for reply in inbox.wait() if inbox else ():
-                    if reply.finish_reason or not whole:
-                        yield reply.take()
+            for index, row in enumerate(rows):
+                try:
+                    request = inbox.submit(self._job(row, index))
+                except Error as problem:
+                    code = "invalid_request" if isinstance(problem, RequestError) else "internal_error"
+                    yield Response(finish_reason="error", index=index, error_code=code, error_message=str(problem))
+                else:
+                    if queued:
+                        queued(index, functools.partial(self._runtime.cancel, request))
+                yield from replies_until(lambda: len(inbox) < window and inbox.image_bytes < _WINDOW_IMAGE_BYTES)
+            yield from replies_until(lambda: not inbox)
         finally:
             inbox.cancel_all()

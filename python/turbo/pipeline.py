@@ -5,22 +5,26 @@ import functools
 import itertools
 import logging
 import os
+import re
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, cast
 
-from turbo._fields import checked_copy, is_integer
+from turbo._fields import checked_copy, is_integer, shown
 from turbo._reply import Response, joined
 from turbo._score import cross_entropy
-from turbo.config import ChatTemplateConfig, EngineConfig, GenerationConfig, keeping_reasoning
+from turbo.config import ChatTemplateConfig, EngineConfig, GenerationConfig, VisionConfig, keeping_reasoning
 from turbo.engine import Engine, GenerationConfigs
 from turbo.errors import Error, RequestError
 from turbo.text.chat_template import Tools
 from turbo.text.prompt import Prompt, PromptOptions, TokenIds, token_ids
 from turbo.text.tools import ToolChoice
 
-Turn = str | Sequence[Mapping[str, Any]]
+Pair = tuple[Any, Any]  # a text, and an image or a list of them, in either order
+Turn = str | Pair | Sequence[Mapping[str, Any]]
+
+_NAMES_IMAGE = re.compile(r"(?:https?://\S+|data:image/.*|[^\n]+\.(?:jpe?g|png|webp|gif|bmp|tiff?|avif))", re.I | re.S)
 
 
 @dataclasses.dataclass(eq=False)
@@ -49,9 +53,12 @@ class Pipeline:
         chat_template_config: ChatTemplateConfig | None = None,
         log_level: str = "WARNING",
         max_log_len: int | None = None,  # prompts are never logged
+        *,
+        vision_config: VisionConfig | None = None,
         **fields: Any,
     ) -> None:
         _set_log_level(log_level)
+        checked_copy(VisionConfig, vision_config, {})
         self.backend_config = checked_copy(EngineConfig, backend_config, fields)
         template = checked_copy(ChatTemplateConfig, chat_template_config, {})
         self._engine = Engine._with_template(model_path, keeping_reasoning(self.backend_config), template)
@@ -60,7 +67,7 @@ class Pipeline:
 
     def infer(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: Prompt | Pair | Sequence[Prompt | Pair],
         gen_config: GenerationConfigs = None,
         do_preprocess: bool = True,
         use_tqdm: bool = False,
@@ -69,15 +76,15 @@ class Pipeline:
         """One prompt gives a Response, and a list of them a list. `options` are those of Engine.infer."""
         self._warn_if_sampling(gen_config)
         answers = self._engine.infer(
-            _as_list(prompts), gen_config, do_preprocess=do_preprocess, use_tqdm=use_tqdm, **options
+            self._prompts(prompts), gen_config, do_preprocess=do_preprocess, use_tqdm=use_tqdm, **options
         )
-        return answers[0] if _is_single(prompts) else answers
+        return answers[0] if self._is_pair(prompts) or _is_single(prompts) else answers
 
     __call__ = infer
 
     def stream_infer(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: Prompt | Pair | Sequence[Prompt | Pair],
         sessions: Session | Sequence[Session] | None = None,
         gen_config: GenerationConfigs = None,
         do_preprocess: bool = True,
@@ -97,7 +104,7 @@ class Pipeline:
         options = PromptOptions(
             do_preprocess, tools, chat_template_kwargs, tool_choice, parallel_tool_calls, reasoning_effort
         )
-        rows = self._engine._rows(_as_list(prompts), gen_config, fields, options)
+        rows = self._engine._rows(self._prompts(prompts), gen_config, fields, options)
         if sessions is None:
             return self._engine._run(rows, whole=not stream_response)
 
@@ -155,6 +162,18 @@ class Pipeline:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _is_pair(self, prompt: Any) -> bool:
+        """Two strings are two prompts, unless one names an image and the model takes images."""
+        if not (isinstance(prompt, tuple) and len(prompt) == 2 and any(isinstance(part, str) for part in prompt)):
+            return False
+        if all(isinstance(part, str) for part in prompt):
+            return bool(self._engine._runtime.intake.settings) and any(map(_NAMES_IMAGE.fullmatch, prompt))
+        return True
+
+    def _prompts(self, prompts: Any) -> list[Prompt]:
+        given = [prompts] if self._is_pair(prompts) else _as_list(prompts)
+        return [_messages(prompt) if self._is_pair(prompt) else prompt for prompt in given]
+
     def _warn_if_sampling(self, configs: GenerationConfigs) -> None:
         if not self._warned and any(config.do_sample is None and config._samples for config in _configs_in(configs)):
             self._warned = True
@@ -172,7 +191,7 @@ def pipeline(
     log_level: str = "WARNING",
     **fields: Any,
 ) -> Pipeline:
-    """Loads a model. `fields` are EngineConfig's, laid over `backend_config`."""
+    """Loads a model. `fields` are EngineConfig's, laid over `backend_config`, and `vision_config`."""
     return Pipeline(model_path, backend_config, chat_template_config, log_level, **fields)
 
 
@@ -197,8 +216,6 @@ def _is_single(prompts: Any) -> bool:
         return True
     if not isinstance(prompts, Sequence) or not prompts:
         return False
-    if isinstance(prompts, tuple) and len(prompts) == 2 and sum(isinstance(part, str) for part in prompts) == 1:
-        return True  # text and images, in either order
     return isinstance(prompts[0], Mapping) or is_integer(prompts[0])
 
 
@@ -209,9 +226,18 @@ def _as_list(prompts: Any) -> list[Any]:
 def _messages(turn: Turn) -> list[Mapping[str, Any]]:
     if isinstance(turn, str):
         return [{"role": "user", "content": turn}]
-    if not isinstance(turn, list):
-        raise RequestError("a turn must be a string or a list of messages; turbo does not support images yet")
-    return turn
+    if isinstance(turn, list):
+        return turn
+    if not (isinstance(turn, tuple) and len(turn) == 2):
+        raise RequestError(f"a turn must be a string, a (text, images) pair or a list of messages, not {shown(turn)}")
+    first, second = turn
+    images_first = not isinstance(first, str) or (
+        isinstance(second, str) and bool(_NAMES_IMAGE.fullmatch(first)) and not _NAMES_IMAGE.fullmatch(second)
+    )
+    text, images = (second, first) if images_first else (first, second)
+    parts = [{"type": "image", "image": image} for image in (images if isinstance(images, list | tuple) else [images])]
+    parts.insert(len(parts) if images_first else 0, {"type": "text", "text": text})
+    return [{"role": "user", "content": parts}]
 
 
 def _releasing(sessions: list[Session], pieces: Generator[Response, None, None]) -> Generator[Response, None, None]:

@@ -4,6 +4,8 @@ import argparse
 import contextlib
 import importlib
 import logging
+import re
+import shlex
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,14 +15,20 @@ from turbo.cli.sampling import SAMPLING, TUNING, recommended_sampling
 from turbo.config import GenerationConfig, keeping_reasoning, read_chat_template
 from turbo.engine import Engine
 from turbo.errors import RequestError
-from turbo.text.prompt import PromptOptions
+from turbo.text.images import Attachment
+from turbo.text.prompt import PromptOptions, read_prompt
+from turbo.vl.album import Album
 
 logger = logging.getLogger(__name__)
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 
 _MAX_NEW_TOKENS = 4096
-_GREETING = 'An empty line sends a message. "end" clears the history, "exit" quits, and Ctrl-C stops a reply.'
+_GREETING = (
+    'An empty line sends a message, and a line "/image PATH_OR_URL" puts an image in it. '
+    '"end" clears the history, "exit" quits, and Ctrl-C stops a reply.'
+)
+_IMAGE_LINE = re.compile(r"^[ \t]*/image(?!\S)(.*)\n?", re.MULTILINE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
         if args.prompt is None:
             _converse(engine, config)
         else:
-            _print_reply(engine, args.prompt, config)
+            _print_reply(engine, [_message(engine, args.prompt)] if args.prompt else "", config)
 
 
 def _generation_config(args: argparse.Namespace, recommended: Mapping[str, Any]) -> GenerationConfig:
@@ -63,9 +71,7 @@ def _converse(engine: Engine, config: GenerationConfig) -> None:
             history = []
             continue
         try:
-            if any(line.split()[:1] == ["/image"] for line in text.splitlines()):
-                raise RequestError("turbo does not support images yet")
-            messages = _fitted(engine, [*history, {"role": "user", "content": text}], config)
+            messages = _fitted(engine, [*history, _message(engine, text)], config)
             history = [*messages, {"role": "assistant", "content": _print_reply(engine, messages, config)}]
         except RequestError as problem:
             print(f"turbo: error: {problem}", file=sys.stderr)
@@ -98,13 +104,36 @@ def _turns() -> Iterator[str]:
                 yield text
 
 
+def _message(engine: Engine, text: str) -> dict[str, Any]:
+    """An image is read now, so that later turns do not need its file or its host."""
+    first, *rest = _IMAGE_LINE.split(text)
+    parts: list[Any] = [first]
+    with Album(engine._runtime.intake) as album:
+        album.lay_out([Attachment(_unquoted(source.strip()), "/image") for source in rest[::2]])
+        for number, after in enumerate(rest[1::2]):
+            parts += [{"type": "image", "image": album.decode(number)}, after]
+    return {"role": "user", "content": parts}
+
+
+def _unquoted(source: str) -> str:
+    """A terminal quotes or escapes the path of a file that is dropped on it."""
+    with contextlib.suppress(ValueError):
+        if source.startswith(("'", '"')) or "\\ " in source:
+            (source,) = shlex.split(source)
+    return source
+
+
 def _fitted(engine: Engine, messages: Messages, config: GenerationConfig) -> Messages:
     """Leaves out the oldest exchanges, until a reply has room."""
     runtime = engine._runtime
     session_len = runtime.plan.session_len
     budget = session_len - min(config.max_new_tokens or session_len, max(session_len // 4, 1))
     for start in range(0, len(messages), 2):
-        tokens = len(runtime.prompts.encode(messages[start:], PromptOptions()).ids)
+        tokens, images = session_len, read_prompt(messages[start:], PromptOptions())[1]
+        if len(images) > runtime.intake.limits.max_images:
+            continue
+        with Album(runtime.intake) as album:
+            tokens = len(runtime.prompts.encode(messages[start:], PromptOptions(), lay_out=album.lay_out).ids)
         if tokens <= budget:
             break
     if start and tokens < session_len:

@@ -60,6 +60,8 @@ def _syntax(annotation: Any) -> dict[str, Any]:
     kinds = [typing.get_origin(kind) or kind for kind in typing.get_args(annotation) or (annotation,)]
     if int in kinds and str in kinds:
         return {"type": _integer_or_text, "metavar": "TEXT"}
+    if annotation == list[str] | None:
+        return {"nargs": "+", "action": "extend", "metavar": "NAME"}
     known: dict[type, dict[str, Any]] = {
         bool: {"action": argparse.BooleanOptionalAction},
         str: {"metavar": "TEXT"},

@@ -10,14 +10,12 @@ from turbo.errors import Error
 logger = logging.getLogger(__name__)
 
 _PYTORCH = "it belongs to LMDeploy's PyTorch engine, and TurboMind ignores it too"
-_IMAGES = "turbo takes no images yet"
 _SCHEDULED = "turbo mixes prefill into each step; see --max-prefill-token-num"
 
 # Each with how many values it takes, and why it changes nothing.
 _IGNORED: dict[str, tuple[int | str | None, str]] = {
     "max_log_len": (None, "prompts are never logged"),
-    "allowed_media_domains": ("+", _IMAGES),
-    "vision_max_batch_size": (None, _IMAGES),
+    "vision_max_batch_size": (None, "the memory plan sets how many tiles are encoded at once"),
     "moe_a2a_backend": (None, "turbo has no expert parallelism"),
     **dict.fromkeys(("adapters", "cudagraph_capture_batch_sizes"), ("*", _PYTORCH)),
     **dict.fromkeys(("eager_mode", "enable_microbatch", "enable_eplb", "enable_return_routed_experts"), (0, _PYTORCH)),
@@ -60,7 +58,7 @@ _HONOURED = (
     *("revision", "download_dir", "generation_config", "device", "tp", "dp", "ep", "cp", "nnodes", "node_rank"),
     *("session_len", "max_batch_size", "cache_max_entry_count", "enable_prefix_caching", "max_prefill_token_num"),
     *("quant_policy", "model_format", "hf_overrides", "disable_metrics", "rope_scaling_factor", "async"),
-    "dist_init_addr",
+    *("dist_init_addr", "allowed_media_domains", "language_model_only"),
 )
 _NOT_FLAGS = ("cache_chunk_size", "enable_metrics")  # there, only fields of the engine's config
 _SINCE_0_18 = (

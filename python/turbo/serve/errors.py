@@ -16,11 +16,6 @@ logger = logging.getLogger(__name__)
 
 _TYPES = {401: "authentication_error", 404: "not_found_error"}
 _ANTHROPIC_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
-# The engine tells why a reply failed only in words. These are the failures that a request brings on itself.
-_OWN_DOING = {
-    "every token is banned": "logit_bias, stop_token_ids with min_new_tokens, or the format leave nothing to write",
-    "the reply's grammar failed": "simplify the schema or regular expression",
-}
 
 
 class ApiError(Exception):
@@ -71,9 +66,9 @@ def overloaded(message: str) -> ApiError:
     return ApiError(503, message, headers={"retry-after": "1"})
 
 
-def failed_reply(message: str) -> ApiError:
-    advice = next((advice for start, advice in _OWN_DOING.items() if message.startswith(start)), None)
-    return ApiError(400, f"{message}: {advice}") if advice else ApiError(500, message)
+def failed_reply(message: str, fault: bool) -> ApiError:
+    advice = "loosen logit_bias or stop_token_ids with min_new_tokens, or simplify the schema or regular expression"
+    return ApiError(500, message) if fault else ApiError(400, f"{message}: {advice}")
 
 
 def naming_field(problem: Error, names: Mapping[str, str]) -> ApiError:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 
 from turbo._inbox import LoopInbox
-from turbo._reply import Response
+from turbo._reply import Reply, Response
 from turbo._request import Job
 from turbo.serve.errors import ApiError, api_error, failed_reply
 from turbo.serve.metrics import Metrics, ReplyMeter
@@ -76,13 +76,14 @@ class Generation:
                 meter.submitted()
                 while not meter.latest.finish_reason:
                     await self._inbox.wait(job.reply)
-                    self._add(job.reply.take(), meter, job.reply.queued_seconds)
+                    self._add(job.reply, meter)
         except Exception as problem:
             self.fail(api_error(problem))
 
-    def _add(self, piece: Response, meter: ReplyMeter, queued_seconds: float) -> None:
+    def _add(self, reply: Reply, meter: ReplyMeter) -> None:
+        piece = reply.take()
         if piece.finish_reason == "error":
-            raise failed_reply(piece.error_message or "the engine failed")
+            raise failed_reply(piece.error_message or "the engine failed", reply.fault)
         self.held_tokens += len(piece.token_ids) + sum(map(len, piece.logprobs or ()))
         if self.held_tokens > MAX_HELD_TOKENS:
             raise ApiError(
@@ -90,7 +91,7 @@ class Generation:
                 f"over {MAX_HELD_TOKENS} tokens and logprobs are waiting to be sent: "
                 "read the answer as a stream, or lower n, max_tokens or the logprobs",
             )
-        meter.add(piece, queued_seconds)
+        meter.add(piece, reply.queued_seconds)
         self._pieces.append(piece)
         self.changed.set()
 

@@ -52,8 +52,12 @@ class Metrics:
         for name, (meaning, read) in gauges.items():
             Gauge(name, meaning, self._labels, registry=self.registry).labels(**self._labels).set_function(read)
 
-        self._stats, self._preemptions_seen = stats, 0
-        self._preemptions = self._counter("num_preemptions", "Times that a request gave up its pages.")
+        self._stats = stats
+        self._totals = {  # by the field of the engine's stats
+            "preemptions": self._counter("num_preemptions", "Times that a request gave up its pages."),
+            "encoded_tiles": self._counter("encoded_tiles", "Tiles that the vision encoder has run.", "turbo"),
+        }
+        self._seen = dict.fromkeys(self._totals, 0)
         self.prompt_tokens = self._counter("prompt_tokens", "Tokens of prompts.")
         self.cached_tokens = self._counter("cached_tokens", "Tokens of prompts that came from the cache.")
         self.generation_tokens = self._counter("generation_tokens", "Tokens of replies.")
@@ -86,12 +90,13 @@ class Metrics:
 
     def refresh(self) -> None:
         """Before a scrape."""
-        preemptions = self._stats().preemptions
-        self._preemptions.inc(preemptions - self._preemptions_seen)
-        self._preemptions_seen = preemptions
+        now = self._stats()
+        for name, counter in self._totals.items():
+            counter.inc(getattr(now, name) - self._seen[name])
+            self._seen[name] = getattr(now, name)
 
-    def _counter(self, name: str, meaning: str) -> Counter:
-        return Counter(f"lmdeploy:{name}", meaning, self._labels, registry=self.registry).labels(**self._labels)
+    def _counter(self, name: str, meaning: str, prefix: str = "lmdeploy") -> Counter:
+        return Counter(f"{prefix}:{name}", meaning, self._labels, registry=self.registry).labels(**self._labels)
 
     def _histogram(self, name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
         histogram = Histogram(f"lmdeploy:{name}", meaning, self._labels, registry=self.registry, buckets=buckets)

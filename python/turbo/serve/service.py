@@ -23,11 +23,14 @@ from turbo.serve.generation import Generation
 from turbo.serve.metrics import Metrics
 from turbo.serve.scoring import Score, Scoring
 from turbo.serve.settings import MAX_ENCODED_TOKENS, ServerConfig
-from turbo.text.prompt import Prompt, PromptOptions
+from turbo.text.prompt import Prompt, PromptOptions, read_prompt
+from turbo.vl.album import Album
+from turbo.vl.limits import Guard
 
 _T = TypeVar("_T")
 
 _LARGE_BYTES = 64 << 10
+_LARGE_PIXELS = 1 << 24  # more than a phone's usual photograph
 
 
 class Service:
@@ -49,6 +52,7 @@ class Service:
         self._replies = Budget(
             running + most_waiting, f"over {most_waiting} requests would be waiting (--max-queued-requests)"
         )
+        self.guard = Guard(config.allowed_media_domains, byte_count(config.max_queued_image_bytes))
         self.metrics = Metrics(name, engine, lambda: self._replies.used)
 
         self._defaults = {**defaults, "do_sample": True}
@@ -60,6 +64,8 @@ class Service:
         self._small_work = ThreadPoolExecutor(8, "turbo prompts")
         self._large_work = ThreadPoolExecutor(2, "turbo large prompts")
         self._grammar_work = ThreadPoolExecutor(4, "turbo grammars")  # a short one too may take seconds
+        self._image_work = ThreadPoolExecutor(4, "turbo images")
+        self._large_image_work = ThreadPoolExecutor(2, "turbo large images")  # each may take a gigabyte to decode
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.name):
@@ -72,14 +78,20 @@ class Service:
         """The work is done as the response is sent, and stops if the client leaves."""
         # Each reply to a prompt holds a copy of it.
         size = request.state.body_bytes * len(calls) // len({id(call.prompt) for call in calls})
+        album = Album(self.engine._runtime.intake, self.guard)  # where there are images, all calls have one prompt
 
         async def prepare() -> list[Job]:
+            await self._open_images(request, calls[0], album)
             return [
-                await self._offload(size, self._job, call, index, guided=_is_guided(call))
+                await _run(self._threads(size, album, guided=_is_guided(call)), self._job, call, index, album)
                 for index, call in enumerate(calls)
             ]
 
-        admit = functools.partial(self._admit, len(calls), size - request.state.body_bytes, session_id)
+        @contextlib.contextmanager
+        def admit() -> Iterator[Generation]:
+            with self._admit(len(calls), size - request.state.body_bytes, session_id) as generation, album:
+                yield generation
+
         return Exchange(Work(admit, prepare, self.offload_slow), writer, writer if stream else None)
 
     def score(self, request: Request, prompt: Prompt) -> Response:
@@ -93,19 +105,22 @@ class Service:
 
     async def count_tokens(self, request: Request, call: Call) -> int:
         """An estimate, if there are millions."""
-        encode = functools.partial(self.engine._runtime.prompts.encode, limit=max(self.session_len, MAX_ENCODED_TOKENS))
-        try:
-            return len((await self.offload(request, encode, call.prompt, self._options(call))).ids)
-        except PromptTooLongError as problem:
-            return problem.tokens
+        runtime, limit = self.engine._runtime, max(self.session_len, MAX_ENCODED_TOKENS)
+        with Album(runtime.intake, self.guard) as album:
+            await self._open_images(request, call, album)
+            encode = functools.partial(runtime.prompts.encode, limit=limit, lay_out=album.lay_out)
+            try:
+                return len((await self.offload(request, encode, call.prompt, self._options(call))).ids)
+            except PromptTooLongError as problem:
+                return problem.tokens
 
     async def offload(self, request: Request, function: Callable[..., _T], *arguments: Any) -> _T:
         """Runs work that grows with the request on another thread."""
-        return await self._offload(request.state.body_bytes, function, *arguments)
+        return await _run(self._threads(request.state.body_bytes), function, *arguments)
 
     async def offload_slow(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """The same, for work that is slow however small the request."""
-        return await self._offload(_LARGE_BYTES, function, *arguments)
+        return await _run(self._large_work, function, *arguments)
 
     def abort(self, session_id: int | None = None) -> int:
         """Ends that session's request, or all, with `finish_reason="abort"`. Returns how many there were."""
@@ -126,7 +141,13 @@ class Service:
         return self.engine._runtime.stats().fault
 
     def close(self) -> None:
-        for threads in (self._small_work, self._large_work, self._grammar_work):
+        for threads in (
+            self._small_work,
+            self._large_work,
+            self._grammar_work,
+            self._image_work,
+            self._large_image_work,
+        ):
             threads.shutdown(wait=False, cancel_futures=True)
 
     @contextlib.contextmanager
@@ -145,21 +166,31 @@ class Service:
             finally:
                 del self._generations[generation]
 
-    async def _offload(self, size: int, function: Callable[..., _T], *arguments: Any, guided: bool = False) -> _T:
-        threads = self._large_work if size >= _LARGE_BYTES else self._grammar_work if guided else self._small_work
-        return await asyncio.get_running_loop().run_in_executor(threads, function, *arguments)
+    def _threads(self, size: int, album: Album | None = None, *, guided: bool = False) -> ThreadPoolExecutor:
+        if album and album.sizes:
+            pixels = sum(width * height for width, height in album.sizes)
+            return self._large_image_work if pixels >= _LARGE_PIXELS else self._image_work
+        return self._large_work if size >= _LARGE_BYTES else self._grammar_work if guided else self._small_work
 
-    def _job(self, call: Call, index: int) -> Job:
+    async def _open_images(self, request: Request, call: Call, album: Album) -> None:
+        """Fetches and measures them. No thread waits for a download."""
+        if not self.engine._runtime.intake.settings:  # the job refuses any
+            return
+        with _naming_fields(call):
+            download = await self.offload(request, lambda: album.fetch(read_prompt(call.prompt, call.options)[1]))
+            if download:
+                await asyncio.wrap_future(download)
+            if album.attachments:
+                await _run(self._image_work, album.lay_out, album.attachments)
+
+    def _job(self, call: Call, index: int, album: Album) -> Job:
         fields = self._defaults | {name: value for name, value in call.fields.items() if value is not None}
         cap = self.config.max_new_tokens
         fields["max_new_tokens"] = min(filter(None, (fields.get("max_new_tokens"), cap)), default=None)
         if cap and "min_new_tokens" in fields:
             fields["min_new_tokens"] = min(fields["min_new_tokens"], cap)
-        try:
-            return self.engine._job(_Row(call.prompt, None, fields, self._options(call)), index)
-        except RequestError as problem:
-            known = ("messages", *PromptOptions._fields, *fields)
-            raise naming_field(problem, {name: call.names.get(name, name) for name in known}) from None
+        with _naming_fields(call, *fields):
+            return self.engine._job(_Row(call.prompt, None, fields, self._options(call), album), index)
 
     def _options(self, call: Call) -> PromptOptions:
         defaults = dict(self.config.chat_template_kwargs or {})
@@ -167,6 +198,19 @@ class Service:
             defaults.pop("enable_thinking", None)
             defaults.pop("reasoning_effort", None)
         return call.options._replace(chat_template_kwargs={**defaults, **(call.options.chat_template_kwargs or {})})
+
+
+async def _run(threads: ThreadPoolExecutor, function: Callable[..., _T], *arguments: Any) -> _T:
+    return await asyncio.get_running_loop().run_in_executor(threads, function, *arguments)
+
+
+@contextlib.contextmanager
+def _naming_fields(call: Call, *fields: str) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as problem:
+        known = ("messages", "input", "image_data", *PromptOptions._fields, *fields)
+        raise naming_field(problem, {name: call.names.get(name, name) for name in known}) from None
 
 
 def _is_guided(call: Call) -> bool:

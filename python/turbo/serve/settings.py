@@ -5,6 +5,7 @@ from typing import Any
 
 from turbo import _fields as check
 from turbo._fields import INT_MAX, Checked, option
+from turbo.vl.limits import host_name
 
 # Far above real use, so they have no flags.
 MAX_N = 128
@@ -29,6 +30,13 @@ _COUNT = check.integer(1, INT_MAX)
 _SECONDS = check.number(0, 1e6, "(]")
 
 
+def _hosts(value: Any) -> list[str]:
+    try:
+        return [host_name(host) for word in check.words(value) for host in word.split(",")]
+    except ValueError:
+        raise ValueError("a list of host names or addresses, with no scheme, port or wildcard") from None
+
+
 @dataclasses.dataclass(kw_only=True, slots=True)
 class ServerConfig(Checked):
     model_name: str | None = option(None, check.text, "the model's id in requests; by default MODEL")
@@ -43,6 +51,12 @@ class ServerConfig(Checked):
 
     max_queued_requests: int = option(4096, _COUNT, "the most requests that wait, each reply of `n` counting as one")
     max_queued_bytes: int | str = option(2**30, check.byte_count, "the most that open requests' bodies may add up to")
+    max_queued_image_bytes: int | str = option(
+        4 << 30, check.byte_count, "the most that open requests' images may add up to, as files and as tiles"
+    )
+    allowed_media_domains: list[str] | None = option(
+        None, _hosts, "the only hosts to fetch images from; by default, all that have public addresses"
+    )
     max_body_bytes: int | str = option(32 << 20, check.byte_count, "the largest body of a request")
     max_connections: int = option(8192, _COUNT, "the most open connections")
     request_timeout: float = option(60.0, _SECONDS, "seconds in which a client must send its request")

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
@@ -10,6 +11,7 @@ import jinja2
 
 from turbo.config import ChatTemplateConfig
 from turbo.errors import RequestError
+from turbo.text.images import MARK_KEY, as_parts
 from turbo.text.jinja import compile_template
 from turbo.text.messages import Message, as_user_text, one_call_a_turn
 from turbo.text.reasoning import with_effort
@@ -74,6 +76,36 @@ class _Jinja:
         return compile_template(self._source)
 
     def _run(self, conversation: list[Message], /, **variables: Any) -> str:
+        """A template that knows images gets to see them, and what it writes for one gives way to its mark."""
+
+        def in_its_form(message: Message) -> Message:
+            shows_images = message["role"] == "user" and MARK_KEY in message["content"] and self._image_text is not None
+            return (
+                {**message, "content": as_parts(message["content"])} if shows_images or self._needs_parts else message
+            )
+
+        text = self._run_as_given(list(map(in_its_form, conversation)), **variables)
+        return text.replace(self._image_text + MARK_KEY, MARK_KEY) if MARK_KEY in text and self._image_text else text
+
+    @functools.cached_property
+    def _needs_parts(self) -> bool:
+        """SmolVLM's drops content that is a string."""
+        return "<0>" not in self._try_content("<0>") and "<0>" in self._try_content([{"type": "text", "text": "<0>"}])
+
+    @functools.cached_property
+    def _image_text(self) -> str | None:
+        """What it writes for an image, if it takes content as a list of parts."""
+        text = self._try_content([{"type": "text", "text": "<0>"}, {"type": "image"}, {"type": "text", "text": "<1>"}])
+        between = re.search("<0>(.*)<1>", text, re.DOTALL)
+        return between[1] if between and "type" not in between[1] else None
+
+    def _try_content(self, content: str | list[dict[str, str]]) -> str:
+        try:
+            return self._run_as_given([{"role": "user", "content": content}], add_generation_prompt=True)
+        except RequestError:
+            return ""
+
+    def _run_as_given(self, conversation: list[Message], /, **variables: Any) -> str:
         template = self._template
         defaults = {**self._named_tokens, "tools": None, "documents": None, "add_generation_prompt": False}
         try:

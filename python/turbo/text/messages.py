@@ -9,17 +9,21 @@ from typing import Any
 
 from turbo._fields import shown
 from turbo.errors import RequestError
+from turbo.text.images import Attachment, Attachments, placed
 
-Message = dict[str, Any]  # "role" and "content" are strings
+Message = dict[str, Any]  # "role" and "content" are strings, and an image is a mark in the second
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _TOOL_ROLES = ("function", "ipython", "environment")  # OpenAI's old name, Llama 3's and InternLM's
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by a part's type
+_IMAGE_TYPES = ("image_url", "image", "image_data", "input_image")
+_SOURCE_KEYS = ("url", "data", "image_url", "path")
 
 
-def normalize(messages: Sequence[Any]) -> list[Message]:
-    """Returns copies, with the leading system messages merged into one."""
-    result = [_message(given, f"messages[{i}]") for i, given in enumerate(messages)]
+def normalize(messages: Sequence[Any], images: Attachments | None = None) -> list[Message]:
+    """Returns copies, with the leading system messages merged into one. Adds their images to `images`."""
+    images = Attachments() if images is None else images
+    result = [_message(given, f"messages[{i}]", images) for i, given in enumerate(messages)]
     leading = list(itertools.takewhile(lambda message: message["role"] == "system", result))
     return [_merged(leading), *result[len(leading) :]] if leading else result
 
@@ -58,11 +62,19 @@ def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     return result
 
 
+def attachment(given: Any, where: str, kind: str = "image") -> Attachment:
+    """Takes an image's source, or a dict that holds it among its options."""
+    if not isinstance(given, Mapping):
+        return Attachment(given, where, kind)
+    source = next((given[key] for key in _SOURCE_KEYS if given.get(key) is not None), None)
+    return Attachment(source, where, kind, given)
+
+
 def _merged(messages: Sequence[Message]) -> Message:
     return {**messages[0], "content": "\n\n".join(message["content"] for message in messages if message["content"])}
 
 
-def _message(given: Any, where: str) -> Message:
+def _message(given: Any, where: str, images: Attachments) -> Message:
     if not isinstance(given, Mapping):
         raise RequestError(f"{where} must be a dict with a role and content, not {shown(given)}")
     role = "tool" if given.get("role") in _TOOL_ROLES else given.get("role")
@@ -73,7 +85,7 @@ def _message(given: Any, where: str) -> Message:
     message = {key: value for key, value in given.items() if value is not None and key != "tool_calls"}
     message["role"] = _ROLES[role]
     empty = "" if role in ("assistant", "tool") else None
-    message["content"] = _content(message.get("content", empty), f"{where}.content")
+    message["content"] = placed(_content(message.get("content", empty), f"{where}.content", images), where)
     if not isinstance(reasoning := message.get("reasoning_content", ""), str):
         raise RequestError(f"{where}.reasoning_content must be a string, not {shown(reasoning)}")
     if calls := given.get("tool_calls"):
@@ -83,21 +95,25 @@ def _message(given: Any, where: str) -> Message:
     return message
 
 
-def _content(content: Any, where: str) -> str:
+def _content(content: Any, where: str, images: Attachments) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
         raise RequestError(f"{where} must be a string or a list of parts, not {shown(content)}")
-    return "".join(_part(part, f"{where}[{i}]") for i, part in enumerate(content))
+    return "".join(_part(part, f"{where}[{i}]", images) for i, part in enumerate(content))
 
 
-def _part(part: Any, where: str) -> str:
+def _part(part: Any, where: str, images: Attachments) -> str:
     if isinstance(part, str):
         return part
     if isinstance(part, Mapping):
         kind = part.get("type", "text")
+        if kind in _IMAGE_TYPES:
+            inner = part.get(kind)
+            fields = {**part, **inner} if isinstance(inner, Mapping) else {"data": inner, **part}
+            return images.mark(attachment(fields, where, kind))
         if not isinstance(kind, str) or kind not in _TEXT_KEYS:
-            raise RequestError(f"{where} has the type {shown(kind)}, and turbo supports only text so far")
+            raise RequestError(f"{where} has the type {shown(kind)}, and turbo supports only text and images")
         if isinstance(text := part.get(_TEXT_KEYS[kind]), str):
             return text
     raise RequestError(f"{where} must be like {{'type': 'text', 'text': '...'}}, not {shown(part)}")

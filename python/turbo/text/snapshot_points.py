@@ -6,20 +6,21 @@ cache hit, and never changes an answer.
 """
 
 import bisect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from turbo.errors import RequestError
 from turbo.text.chat_template import ChatTemplate, Tools
 from turbo.text.messages import Message
-from turbo.text.tokenizer import Tokenizer
+
+Encode = Callable[[str, bool], list[int]]  # a text, and whether to add a BOS
 
 _OTHER_QUESTION = {"role": "user", "content": "\ue000"}  # no real one starts with a private-use character
 
 
 def snapshot_points(
     template: ChatTemplate,
-    tokenizer: Tokenizer,
+    encode: Encode,
     messages: list[Message],
     tools: Tools,
     variables: Mapping[str, Any],
@@ -33,7 +34,7 @@ def snapshot_points(
             rendered = template.render(part, tools, {**variables, "add_generation_prompt": False})
         except RequestError:
             rendered = text  # the prompt's end is the best guess
-        points.append(_tokens_before(_common_length(rendered, text), tokenizer, text, ids, not template.writes_bos))
+        points.append(_tokens_before(_common_length(rendered, text), encode, text, ids, not template.writes_bos))
     return points
 
 
@@ -50,11 +51,11 @@ def _lasting_parts(messages: list[Message], tools: Tools) -> Iterator[list[Messa
     yield messages
 
 
-def _tokens_before(offset: int, tokenizer: Tokenizer, text: str, ids: list[int], add_bos: bool) -> int:
+def _tokens_before(offset: int, encode: Encode, text: str, ids: list[int], add_bos: bool) -> int:
     """Only the shorter side of the offset is tokenised again."""
     if offset <= len(text) // 2:
-        return _common_length(tokenizer.encode(text[:offset], add_bos=add_bos), ids)
-    return max(len(ids) - len(tokenizer.encode(text[offset:], add_bos=False)), 0)
+        return _common_length(encode(text[:offset], add_bos), ids)
+    return max(len(ids) - len(encode(text[offset:], False)), 0)
 
 
 def _common_length(first: Sequence[object], second: Sequence[object]) -> int:

@@ -11,7 +11,7 @@ from turbo.serve import wire
 from turbo.serve.call import Items, TokenIds
 from turbo.serve.errors import invalid
 from turbo.serve.routes.choices import ChoicesWriter
-from turbo.serve.routes.sampling import Sampled, chosen_logprobs, ranked
+from turbo.serve.routes.sampling import Illustrated, chosen_logprobs, ranked
 from turbo.serve.service import Service, TheService
 from turbo.serve.settings import MAX_TOP_LOGPROBS
 from turbo.text.prompt import Prompt, PromptOptions
@@ -21,7 +21,7 @@ router = APIRouter()
 Objects = Items[dict[str, Any]]  # the engine checks what they hold
 
 
-class ChatRequest(Sampled):
+class ChatRequest(Illustrated):
     messages: Objects | str = Field([], examples=[[{"role": "user", "content": "Hello"}]])
     tools: Objects | None = None
     tool_choice: dict[str, Any] | str | None = None
@@ -34,7 +34,6 @@ class ChatRequest(Sampled):
     enable_thinking: bool | None = None
     do_preprocess: bool = True
     input_ids: TokenIds | None = None
-    image_data: Any = None
     return_token_ids: bool = False
     return_logprob: bool = False
 
@@ -58,8 +57,8 @@ async def chat_completions(body: ChatRequest, request: Request, service: TheServ
 
 
 def _prompt(body: ChatRequest) -> Prompt:
-    if body.image_data:
-        raise invalid("image_data", "cannot be used: turbo supports only text so far")
+    if body.image_data and body.messages and isinstance(body.messages, list) and body.do_preprocess:
+        raise invalid("image_data", "goes with input_ids or plain text: put a message's images in its content")
     if bool(body.messages) == bool(body.input_ids):
         raise invalid("messages", "must not be given with input_ids" if body.messages else "must not be empty")
     if isinstance(body.messages, list) and body.messages and not body.do_preprocess:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from turbo._fields import shown
 from turbo.serve.errors import ApiError, invalid
+from turbo.text.images import Attachment, Attachments
 from turbo.text.tools import check_name
 
 _T = TypeVar("_T")
@@ -50,8 +51,9 @@ class Node(NamedTuple):
         problem = "is required" if value is None else f"must be {expected}, not {shown(value)}"
         return invalid(f"{self.where}.{name}", problem)
 
-    def not_text(self) -> ApiError:
-        return invalid(self.where, f"has the type {shown(self.get('type', str))}, and turbo supports only text so far")
+    def unreadable(self) -> ApiError:
+        kind = shown(self.get("type", str))
+        return invalid(self.where, f"has the type {kind}, and turbo supports only text and images")
 
 
 def nodes(values: Sequence[Any], where: str) -> Iterator[Node]:
@@ -83,7 +85,12 @@ class Conversation:
     """What one side says in a row makes one message, as chat templates expect."""
 
     def __init__(self) -> None:
+        self.images = Attachments()
         self._turns: list[_Turn] = []
+
+    def image(self, part: Node, url: Any) -> str:
+        """Returns what stands for it in a text."""
+        return self.images.mark(Attachment(url, part.where, part.get("type", str), part.fields))
 
     def instruct(self, content: str | list[str]) -> None:
         """A system message, as a string or as the texts of its blocks."""

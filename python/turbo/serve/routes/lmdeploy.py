@@ -10,7 +10,7 @@ from turbo._reply import Response
 from turbo.serve import wire
 from turbo.serve.call import Body, Items, TokenCount, TokenIds
 from turbo.serve.errors import ApiError, invalid
-from turbo.serve.routes.sampling import Sampled, chosen_logprobs, ranked
+from turbo.serve.routes.sampling import Illustrated, chosen_logprobs, ranked
 from turbo.serve.service import Service, TheService
 from turbo.serve.settings import MAX_ENCODED_TEXTS, MAX_ENCODED_TOKENS, MAX_TOP_LOGPROBS
 from turbo.text.prompt import PromptOptions
@@ -20,10 +20,9 @@ router = APIRouter()
 Answer = starlette.responses.Response
 
 
-class GenerateRequest(Sampled):
+class GenerateRequest(Illustrated):
     prompt: str | None = None
     input_ids: TokenIds | None = None
-    image_data: Any = None
     n: Literal[1] = 1
     max_tokens: TokenCount = 128
     return_logprob: bool = False
@@ -48,8 +47,6 @@ class AbortRequest(Body):
 
 @router.post("/generate")
 async def generate(body: GenerateRequest, request: Request, service: TheService) -> Answer:
-    if body.image_data:
-        raise invalid("image_data", "cannot be used: turbo supports only text so far")
     if (body.prompt is None) == (body.input_ids is None):
         raise invalid("prompt", "or input_ids must be given, and not both")
     if body.top_logprobs_num and not body.return_logprob:

@@ -1,6 +1,7 @@
 """A request to Anthropic's Messages API, as a Call."""
 
 import itertools
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from pydantic import Field
@@ -61,7 +62,9 @@ class CountTokensRequest(Body):
         output_format = self.output_config.format or self.output_format
         fields = {"response_format": output_format and schema_format(output_format.json_schema)}
         names = {"response_format": "output_config.format" if self.output_config.format else "output_format"}
-        return Call(conversation.messages("messages"), fields, self._options(), names)
+        return Call(
+            conversation.messages("messages"), fields, self._options()._replace(images=conversation.images), names
+        )
 
     def _options(self) -> PromptOptions:
         functions = Functions()
@@ -106,7 +109,7 @@ class MessagesRequest(CountTokensRequest):
 
 
 def _read_system(conversation: Conversation, content: str | list[Node]) -> None:
-    conversation.instruct(content if isinstance(content, str) else [_block_text(block) for block in content])
+    conversation.instruct(content if isinstance(content, str) else _texts(conversation, content))
 
 
 def _read_message(conversation: Conversation, message: Node) -> None:
@@ -133,46 +136,63 @@ def _read_blocks(conversation: Conversation, role: str, blocks: list[Node]) -> N
         elif kind == "tool_use":
             conversation.call(block.get("id", str), block.get("name", str), block.get("input", dict, {}))
         elif kind == "tool_result":
-            conversation.answer(block.get("tool_use_id", str), _result_text(block))
+            conversation.answer(block.get("tool_use_id", str), _result_text(conversation, block))
         elif not (kind in _FOREIGN_BLOCKS or kind.endswith("_tool_result")):
             readable.append(block)
     if readable:
-        conversation.say(role, _text(readable))
+        conversation.say(role, _text(conversation, readable))
 
 
-def _result_text(result: Node) -> str:
+def _result_text(conversation: Conversation, result: Node) -> str:
     content = result.content("content", "")
-    text = content if isinstance(content, str) else "\n".join(map(_block_text, content))
+    text = content if isinstance(content, str) else "\n".join(_texts(conversation, content))
     return f"Error: {text}" if result.get("is_error", bool, False) else text  # templates have no place for the flag
 
 
-def _text(content: str | list[Node]) -> str:
-    """Text blocks run on, as the parts of a chat message do. Any other block stands apart."""
+def _text(conversation: Conversation, content: str | list[Node]) -> str:
+    """Text and images run on, as the parts of a chat message do. Any other block stands apart."""
     if isinstance(content, str):
         return content
-    runs = itertools.groupby(content, lambda block: block.get("type", str) == "text")
-    return paragraphs([("" if is_text else "\n\n").join(map(_block_text, run)) for is_text, run in runs])
+    runs = itertools.groupby(content, lambda block: block.get("type", str) in ("text", "image"))
+    return paragraphs([("" if runs_on else "\n\n").join(_texts(conversation, run)) for runs_on, run in runs])
 
 
-def _block_text(block: Node) -> str:
+def _texts(conversation: Conversation, blocks: Iterable[Node]) -> list[str]:
+    return [_block_text(conversation, block) for block in blocks]
+
+
+def _block_text(conversation: Conversation, block: Node) -> str:
     match block.get("type", str):
         case "text":
             return block.get("text", str)
+        case "image":
+            return conversation.image(block, _image_url(block.child("source")))
         case "document":
-            return paragraphs([block.get("title", str, ""), block.get("context", str, ""), _document_text(block)])
+            text = _document_text(conversation, block)
+            return paragraphs([block.get("title", str, ""), block.get("context", str, ""), text])
         case "search_result":
-            return paragraphs([block.get("title", str), block.get("source", str), _text(block.content("content"))])
+            text = _text(conversation, block.content("content"))
+            return paragraphs([block.get("title", str), block.get("source", str), text])
         case "tool_reference":
             return block.get("tool_name", str)
-    raise block.not_text()
+    raise block.unreadable()
 
 
-def _document_text(document: Node) -> str:
+def _image_url(source: Node) -> str:
+    match source.get("type", str):
+        case "base64":
+            return "data:;base64," + source.get("data", str)  # a file's bytes tell its format
+        case "url":
+            return source.get("url", str)
+    raise source.wrong("type", "base64 or url (turbo stores no files)")
+
+
+def _document_text(conversation: Conversation, document: Node) -> str:
     source = document.child("source")
     match source.get("type", str):
         case "text":
             return source.get("data", str)
         case "content":
             content = source.content("content")
-            return content if isinstance(content, str) else paragraphs([_block_text(block) for block in content])
-    raise source.not_text()
+            return content if isinstance(content, str) else paragraphs(_texts(conversation, content))
+    raise source.unreadable()

@@ -116,6 +116,7 @@ class ResponsesRequest(Tuned):
             reasoning_effort=self.reasoning.effort,
             # This API has no prefill: after the assistant's message comes another.
             chat_template_kwargs={"add_generation_prompt": True},
+            images=conversation.images,
         )
         fields = {name: getattr(self, name) for name in _SAME_NAMES}
         fields |= {"max_new_tokens": self.max_output_tokens, "stop_words": self.stop, "random_seed": self.seed}
@@ -213,7 +214,7 @@ def _read_item(conversation: Conversation, tools: _Tools, item: Node) -> None:
         case "custom_tool_call":
             conversation.call(item.get("call_id", str), _function(item), {INPUT: item.get("input", str)})
         case "function_call_output" | "custom_tool_call_output":
-            conversation.answer(item.get("call_id", str, ""), _text(item.content("output"), "\n"))
+            conversation.answer(item.get("call_id", str, ""), "\n".join(_texts(conversation, item.content("output"))))
         case "additional_tools":
             tools.read(item.children("tools"))
         case "item_reference":
@@ -225,21 +226,25 @@ def _read_item(conversation: Conversation, tools: _Tools, item: Node) -> None:
 def _read_message(conversation: Conversation, message: Node) -> None:
     role, content = message.get("role", str), message.content("content")
     if role in ("system", "developer"):
-        conversation.instruct(content if isinstance(content, str) else list(map(_part_text, content)))
+        conversation.instruct(content if isinstance(content, str) else _texts(conversation, content))
     elif role in ("user", "assistant"):
-        conversation.say(role, _text(content, ""))
+        conversation.say(role, "".join(_texts(conversation, content)))
     else:
         raise message.wrong("role", "user, assistant, system or developer")
 
 
-def _text(content: str | list[Node], separator: str) -> str:
-    return content if isinstance(content, str) else separator.join(map(_part_text, content))
+def _texts(conversation: Conversation, content: str | list[Node]) -> list[str]:
+    return [content] if isinstance(content, str) else [_part_text(conversation, part) for part in content]
 
 
-def _part_text(part: Node) -> str:
+def _part_text(conversation: Conversation, part: Node) -> str:
     match part.get("type", str):
         case "input_text" | "output_text" | "text":
             return part.get("text", str)
         case "refusal":
             return part.get("refusal", str)
-    raise part.not_text()
+        case "input_image":
+            if part.fields.get("file_id"):
+                raise invalid(f"{part.where}.file_id", "cannot be used: turbo stores no files, so give an image_url")
+            return conversation.image(part, part.fields.get("image_url"))
+    raise part.unreadable()

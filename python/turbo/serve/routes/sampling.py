@@ -5,9 +5,10 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from turbo._reply import Response
-from turbo.config import GenerationConfig
+from turbo.config import MAX_IMAGES, GenerationConfig
 from turbo.serve.call import Body, Call, Stops, Temperature, TokenCount, TokenIds, TopK, TopP
 from turbo.serve.settings import MAX_N
+from turbo.text.messages import attachment
 from turbo.text.prompt import Prompt, PromptOptions
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -62,6 +63,22 @@ class Sampled(Tuned):
         fields |= {"max_new_tokens": self.max_completion_tokens or self.max_tokens, "stop_words": self.stop}
         seeds = [None if self.seed is None else (self.seed + index) % 2**64 for index in range(self.n)]
         return [Call(prompt, {**fields, "logprobs": logprobs, "random_seed": seed}, options) for seed in seeds]
+
+
+class Illustrated(Sampled):
+    """With LMDeploy's fields for images."""
+
+    image_data: (
+        Annotated[list[dict[str, Any] | str], Field(max_length=MAX_IMAGES, fail_fast=True)] | dict[str, Any] | str
+    ) = Field([])  # the images of a plain prompt
+    mm_processor_kwargs: dict[str, Any] = Field({})
+
+    def calls(self, prompt: Prompt, options: PromptOptions, logprobs: int | None) -> list[Call]:
+        given = self.image_data if isinstance(self.image_data, list) else filter(None, [self.image_data])
+        images = [attachment(image, f"image_data[{i}]") for i, image in enumerate(given)]
+        inner = self.mm_processor_kwargs.get("image")  # LMDeploy takes them by modality too
+        image_options = self.mm_processor_kwargs | (inner if isinstance(inner, dict) else {})
+        return super().calls(prompt, options._replace(images=images, image_options=image_options), logprobs)
 
 
 _SAME_NAMES = [name for name in Sampled.model_fields if name in GenerationConfig.__dataclass_fields__ and name != "n"]

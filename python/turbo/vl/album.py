@@ -1,0 +1,80 @@
+"""The one path of a prompt's images, online and offline: fetched, measured, laid out, and only then decoded."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from turbo import _core
+from turbo.config import EngineConfig
+from turbo.convert.images import ImageSettings
+from turbo.errors import RequestError
+from turbo.text.images import Attachment, Spelling, TilePositions
+from turbo.vl.families import LAYOUTS
+from turbo.vl.layout import Layout
+from turbo.vl.limits import Guard
+from turbo.vl.originals import Originals
+
+
+class Intake(NamedTuple):
+    """What a loaded model takes."""
+
+    limits: EngineConfig
+    settings: ImageSettings | None  # None if it takes no images
+    max_tile_tokens: int
+
+    @classmethod
+    def planned(cls, limits: EngineConfig, settings: ImageSettings | None, plan: _core.Plan) -> "Intake":
+        """A picture that is one tile is scaled to leave a quarter of the context for text."""
+        return cls(limits, settings, min(plan.max_tile_tokens, max(plan.session_len * 3 // 4, 1)))
+
+
+class Album(Originals):
+    """Each step is taken once, so the replies to one prompt share the work."""
+
+    def __init__(self, intake: Intake, guard: Guard | None = None) -> None:
+        super().__init__(intake.limits, guard)
+        self._intake = intake
+        self._layouts: list[Layout] = []
+        self._tiles: list[_core.Tile] = []
+
+    @property
+    def tokens(self) -> int:
+        return sum(layout.tiles * layout.spelling.tile_tokens for layout in self._layouts)
+
+    @property
+    def tile_bytes(self) -> int:
+        return 3 * sum(layout.pixels for layout in self._layouts)
+
+    def fetch(self, attachments: Sequence[Attachment]) -> Future[None] | None:
+        if attachments and not self._intake.settings:
+            first, left_out = attachments[0], self._limits.language_model_only
+            reason = "--language-model-only turns images off" if left_out else "it has no encoder for images"
+            raise RequestError(
+                f"{first.where} has the type {first.kind!r}, and turbo supports only text with this model: {reason}"
+            )
+        return super().fetch(attachments)
+
+    def lay_out(self, attachments: Sequence[Attachment]) -> list[Spelling]:
+        if attachments and not self._layouts:
+            self.fetch(attachments)
+            self.open(attachments)
+            settings, most = self._intake.settings, self._intake.max_tile_tokens
+            assert settings
+            for number, (attachment, size) in enumerate(zip(attachments, self.sizes, strict=True)):
+                with self.naming(number):
+                    self._layouts.append(LAYOUTS[settings.family](settings, size, attachment.options, most))
+        return [layout.spelling for layout in self._layouts]
+
+    def tiles(self, tile_positions: TilePositions) -> list[_core.Tile]:
+        if tile_positions and not self._tiles:
+            from turbo.vl.resize import cut_tiles
+
+            assert self._intake.settings
+            for number, layout in enumerate(self._layouts):
+                with self.naming(number):
+                    self.hold(3 * layout.pixels)
+            for number, positions in tile_positions:
+                tiles = cut_tiles(self.decode(number), self._layouts[number], self._intake.settings.resample)
+                for (pixels, digest), position in zip(tiles, positions, strict=True):
+                    self._tiles.append(_core.Tile(pixels, position, digest, number))
+        return self._tiles
