@@ -13,6 +13,8 @@ Epilogue epilogue_of(Output output) {
     case Output::add: return Epilogue::add;
     case Output::swiglu: return Epilogue::swiglu;
     case Output::swiglu_onto: return Epilogue::swiglu_onto;
+    case Output::gelu: return Epilogue::gelu;
+    case Output::gelu_tanh: return Epilogue::gelu_tanh;
     default: return Epilogue::store;
   }
 }
@@ -31,7 +33,7 @@ double swiglu_error(double gate, double gate_error, double up, double up_error) 
 }
 
 std::string name_of(const LinearCase& spec) {
-  constexpr const char* kOutputs[] = {"store", "logits", "add", "swiglu", "swiglu_onto"};
+  constexpr const char* kOutputs[] = {"store", "logits", "add", "swiglu", "swiglu_onto", "gelu", "gelu_tanh"};
   return concat("t", spec.tokens, "_", name_of(spec.matrix), "_", kOutputs[static_cast<int>(spec.output)],
                 spec.input_scale != 1 || spec.output_scale != 1 ? "_scaled" : "");
 }
@@ -114,6 +116,11 @@ double LinearCheck::tolerance(int64_t token, int64_t column, DType act) const {
                                                         products[2 * i + 1].y, product_error(token, 2 * i + 1, act));
   }
   const double error = product_error(token, i, act);
+  if (spec_.output == Output::gelu || spec_.output == Output::gelu_tanh) {
+    // An fp32 erf, tanh or sigmoid is good to a few last places of 1, and y multiplies it.
+    constexpr double kSteepestGelu = 1.13;
+    return rounding + spec_.output_scale * (kSteepestGelu * error + 8 * kUnitF32 * std::abs(products[i].y));
+  }
   if (spec_.output != Output::swiglu_onto) return rounding + error;
   return rounding + spec_.output_scale * swiglu_error(before_[token * stride_ + column], 0, products[i].y, error);
 }

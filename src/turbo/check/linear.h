@@ -11,6 +11,8 @@ enum class Output {
   add,
   swiglu,
   swiglu_onto,
+  gelu,
+  gelu_tanh,
 };
 
 struct LinearCase {

@@ -77,6 +77,18 @@ void add_wide_ranges(std::vector<LinearCase>& cases) {
   }
 }
 
+// The largest scale takes y far into both of GELU's tails.
+void add_gelus(std::vector<LinearCase>& cases) {
+  size_t index = 0;
+  for (const Output output : {Output::gelu, Output::gelu_tanh}) {
+    for (const int tokens : {3, 40, 260}) {
+      cases.push_back({tokens, {fitting(67, 72, kF16), true}, output});
+      cases.push_back(
+          {tokens, {fitting(36, 128, cycle(kFormats, ++index))}, output, tokens == 3 ? 4096.f : 4, 0x1p-4f});
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<LinearCase> linear_cases() {
@@ -84,6 +96,7 @@ std::vector<LinearCase> linear_cases() {
   add_tile_edges(cases);
   add_long_sums(cases);
   add_wide_ranges(cases);
+  add_gelus(cases);
   return cases;
 }
 

@@ -43,7 +43,8 @@ class CudaBackend final : public Backend {
     for (const Linear& op : ops) admit(op, stream());
     std::string file = concat("gemm ", card().name(), " sm_", kArch);
     std::replace_if(file.begin(), file.end(), [](unsigned char c) { return !std::isalnum(c); }, '_');
-    cuda::tune(gemm_, ops, tuning_folder_.empty() ? "" : concat(tuning_folder_, "/", file, ".txt"), launcher(stream()));
+    cuda::tune(gemm_, ops, tuning_folder_.empty() ? "" : concat(tuning_folder_, "/", file, ".txt"), device(),
+               launcher(stream()));
   }
 
   std::vector<std::string> variants(const Op& op) override {

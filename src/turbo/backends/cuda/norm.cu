@@ -20,19 +20,22 @@ __device__ uint2 normalized(float4 x, float4 weight, float scale) {
 // A block for each row, of `vectors` groups of four. A decode step waits for this kernel twice a layer, so it makes
 // one trip to memory and has one barrier. Only what a row has beyond 16,384 columns is read twice.
 __global__ void __launch_bounds__(kMaxThreads)
-    rms_norm(const float4* __restrict__ x, const int32_t* __restrict__ rows, const float4* __restrict__ weight,
-             int vectors, float inverse_width, float epsilon, uint2* __restrict__ out) {
+    rms_norm(const float4* x, const int32_t* rows, const float4* __restrict__ weight, int vectors, float inverse_width,
+             float epsilon, uint2* out) {
   __shared__ float warp_sums[kMaxThreads / kWarp];
+  const auto hold = [&](const float4* row, float4(&values)[kHeld]) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      const int index = threadIdx.x + i * blockDim.x;
+      values[i] = index < vectors ? row[index] : float4{};
+    }
+  };
+  float4 held[kHeld], weights[kHeld];
+  hold(weight, weights);
+  await_inputs();
   x += int64_t{rows ? rows[blockIdx.x] : static_cast<int32_t>(blockIdx.x)} * vectors;
   out += int64_t{blockIdx.x} * vectors;
-
-  float4 held[kHeld], weights[kHeld];
-#pragma unroll
-  for (int i = 0; i < kHeld; ++i) {
-    const int index = threadIdx.x + i * blockDim.x;
-    held[i] = index < vectors ? x[index] : float4{};
-    weights[i] = index < vectors ? weight[index] : float4{};
-  }
+  hold(x, held);
   const int first_unheld = threadIdx.x + kHeld * blockDim.x;
   float sum = 0;
 #pragma unroll
@@ -60,8 +63,8 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 // A thread for each pair of a token's `pairs` * 2 outputs; blockIdx.x is the token.
 __global__ void __launch_bounds__(kGatherThreads)
-    gather_columns(const uint16_t* __restrict__ x, int64_t width, const int32_t* __restrict__ columns, int pairs,
-                   ushort2* __restrict__ out) {
+    gather_columns(const uint16_t* x, int64_t width, const int32_t* __restrict__ columns, int pairs, ushort2* out) {
+  await_inputs();
   const int pair = blockIdx.y * kGatherThreads + threadIdx.x;
   if (pair >= pairs) return;
   x += blockIdx.x * width;
@@ -102,14 +105,14 @@ void launch_scale(const Scale& op, const Launcher& launcher) {
 void launch(const RmsNorm& op, const Launcher& launcher) {
   const int vectors = static_cast<int>(op.x.columns / 4);
   const int threads = std::min(round_up(ceil_div(vectors, kHeld), int{kWarp}), int{kMaxThreads});
-  launcher("RmsNorm", rms_norm, op.out.rows, threads, 0, op.x.as<float4>(), op.rows.as<int32_t>(),
-           op.weight.as<float4>(), vectors, 1.0f / op.x.columns, op.epsilon, op.out.as<uint2>());
+  launcher.early("RmsNorm", rms_norm, op.out.rows, threads, 0, op.x.as<float4>(), op.rows.as<int32_t>(),
+                 op.weight.as<float4>(), vectors, 1.0f / op.x.columns, op.epsilon, op.out.as<uint2>());
 }
 
 void launch(const GatherColumns& op, const Launcher& launcher) {
   const int pairs = static_cast<int>(op.out.columns / 2);
-  launcher("GatherColumns", gather_columns, dim3(op.out.rows, ceil_div(pairs, kGatherThreads)), kGatherThreads, 0,
-           op.x.as<uint16_t>(), op.x.columns, op.columns.as<int32_t>(), pairs, op.out.as<ushort2>());
+  launcher.early("GatherColumns", gather_columns, dim3(op.out.rows, ceil_div(pairs, kGatherThreads)), kGatherThreads, 0,
+                 op.x.as<uint16_t>(), op.x.columns, op.columns.as<int32_t>(), pairs, op.out.as<ushort2>());
 }
 
 void launch(const Scale& op, const Launcher& launcher) {

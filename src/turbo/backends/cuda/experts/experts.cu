@@ -1,8 +1,9 @@
 #include <algorithm>
-#include <array>
+#include <optional>
 
 #include "turbo/backends/cuda/experts/experts.h"
 #include "turbo/backends/cuda/experts/routing.cuh"
+#include "turbo/backends/cuda/gemm/hopper/pipelined.h"
 #include "turbo/backends/cuda/gemm/streaming.cuh"
 #include "turbo/backends/cuda/gemm/tiled.cuh"
 
@@ -44,7 +45,7 @@ struct TileProduct : Product {
 
   __device__ const half* x_row(int token) const {
     const int slot = first_slot + min(token, tokens - 1);
-    return x + int64_t{slot_tokens ? __ldg(slot_tokens + slot) : slot} * matrix.columns;
+    return x + int64_t{slot_tokens ? load_input(slot_tokens + slot) : slot} * matrix.columns;
   }
 
   const int* slot_tokens;
@@ -58,6 +59,7 @@ __global__ void __launch_bounds__(Loop::kMaxThreads, Loop::kMinBlocks) grouped_g
   extern __shared__ __align__(16) float grouped_shared[];
   const int row_blocks = ceil_div(grouped.rows, Loop::kRows);
   const int index = blockIdx.x / row_blocks, row_block = blockIdx.x % row_blocks, first_row = row_block * Loop::kRows;
+  await_inputs();
   const int tiles = *grouped.tile_count;
   const ExpertTile tile = grouped.tiles[index];
   if (index >= tiles) return;
@@ -88,21 +90,29 @@ GroupedKernel kernel_of(int shared_bytes, bool streams) {
   return {grouped_gemm<Loop>, Loop::kRows, Loop::kTokens, Loop::kStripColumns, kWarps, shared_bytes, streams};
 }
 
-constexpr std::array kVariants{"grouped-streaming-8", "grouped-tiled-32", "grouped-tiled-64"};
-
-// Their tiles hold the same numbers of tokens in every format, so one routing serves both products.
+// A format's kernel for tiles of that many tokens, if it has one. Hopper's pipelined product is not among these.
 template <class Format>
-std::array<GroupedKernel, kVariants.size()> kernels_of(Format) {
+std::optional<GroupedKernel> kernel_of(Format, int tokens) {
   constexpr int kLongStrip = Format::kGroup >= 64 ? 4 : 2, kShortStrip = Format::kBits == 4 ? 2 : 1;
   using Few = Streaming<Format, 1, Format::kGroup == 0 ? 1 : kLongStrip, TileProduct>;
-  using Some = Tiled<Format, WarpCore, 4, kShortStrip, 4, 1, kArch == 70 ? 2 : 3, TileProduct>;
-  using Many = Tiled<Format, WarpCore, 8, kShortStrip, 4, 1, 2, TileProduct>;
-  return {kernel_of<Few>(Few::kMaxThreads / kWarp * Few::kSharedBytesPerWarp, true),
-          kernel_of<Some>(Some::kSharedBytes, false), kernel_of<Many>(Many::kSharedBytes, false)};
+  if (tokens == Few::kTokens) return kernel_of<Few>(Few::kMaxThreads / kWarp * Few::kSharedBytesPerWarp, true);
+  if constexpr (!Format::kSpreadPairs) {
+    using Some = Tiled<Format, 4, kShortStrip, 4, 1, kArch == 70 ? 2 : 3, TileProduct>;
+    using Many = Tiled<Format, 8, kShortStrip, 4, 1, 2, TileProduct>;
+    if (tokens == Some::kTokens) return kernel_of<Some>(Some::kSharedBytes, false);
+    if (tokens == Many::kTokens) return kernel_of<Many>(Many::kSharedBytes, false);
+  }
+  return {};
 }
 
-GroupedKernel kernel_for(const Matrix& matrix, size_t variant) {
-  return with_format(matrix.shape.format, [variant](auto format) { return kernels_of(format)[variant]; });
+std::optional<GroupedKernel> kernel_for(const Matrix& matrix, int tokens) {
+  return with_format(matrix.shape.format, [tokens](auto format) { return kernel_of(format, tokens); });
+}
+
+// The tokens of a tile, for each variant. One routing serves both products, so both must have a kernel for them.
+std::vector<int> tile_sizes(const MixExperts& op) {
+  const bool pipelined = kArch == 90 && op.gate_up->shape.format.quantized() && op.down->shape.format.quantized();
+  return pipelined ? std::vector{8, 16, 32, 64, 128} : std::vector{8, 32, 64};
 }
 
 // Only an expert's last tile can be short, and no token chooses an expert twice.
@@ -122,11 +132,12 @@ void launch_product(const GroupedKernel& kernel, const GroupedProduct& product, 
     const int64_t useful = std::min(launcher.multiprocessors * kResidentWarps / blocks, ceil_div(strips, 2));
     warps = static_cast<int>(std::clamp<int64_t>(useful, 2, kernel.warps));
   }
-  launcher("grouped_gemm", kernel.function, blocks, warps * kWarp, kernel.shared_bytes / kernel.warps * warps, product);
+  launcher.early("grouped_gemm", kernel.function, blocks, warps * kWarp, kernel.shared_bytes / kernel.warps * warps,
+                 product);
 }
 
 // For an op whose tables fit the scratch buffer.
-void launch_run(const MixExperts& op, size_t variant, const Launcher& launcher) {
+void launch_run(const MixExperts& op, int tile_tokens, const Launcher& launcher) {
   const int64_t slots = op.x.rows * op.chosen;
   const int hidden = static_cast<int>(op.x.columns), width = static_cast<int>(op.down->shape.columns);
   const ExpertScratch layout(slots, hidden, width, sizeof(half));
@@ -137,17 +148,27 @@ void launch_run(const MixExperts& op, size_t variant, const Launcher& launcher) 
   const Tensor units{scratch + layout.units, DType::f16, slots, width, width, {}};
   const Tensor terms{scratch + layout.terms, DType::f32, slots, hidden, hidden, {}};
   const Mixture mixture(op, routing, terms.as<float>());
+  const bool mixes = tile_tokens == kMixedInPlaceTokens && op.x.rows <= kMixedInPlaceTokens;
 
-  const GroupedKernel first = kernel_for(*op.gate_up, variant), second = kernel_for(*op.down, variant);
-  const Product gate_up({op.x, op.gate_up, Epilogue::swiglu, units, 1, op.hidden_scale}, launcher);
-  const Product down({units, op.down, Epilogue::store, terms, 1 / op.hidden_scale, 1}, launcher);
-  const int64_t tiles = most_tiles(op, first.tokens);
-  const bool mixes = second.tokens == kMixedInPlaceTokens && op.x.rows <= kMixedInPlaceTokens;
-
-  launch_routing(op, routing, first.tokens, launcher);
-  launch_product(first, {gate_up, 2 * width, routing.slot_tokens, routing.tiles, routing.tile_count, false, mixture},
-                 tiles, launcher);
-  launch_product(second, {down, hidden, nullptr, routing.tiles, routing.tile_count, mixes, mixture}, tiles, launcher);
+  // The first product's x has a row for each token, and the second's for each slot.
+  const auto multiply = [&](Linear product, int rows, bool first) {
+    if (const auto kernel = kernel_for(*product.matrix, tile_tokens)) {
+      const GroupedProduct grouped{
+          {product, launcher}, rows,   first ? routing.slot_tokens : nullptr, routing.tiles, routing.tile_count,
+          mixes && !first,     mixture};
+      launch_product(*kernel, grouped, most_tiles(op, tile_tokens), launcher);
+    } else if constexpr (kArch == 90) {
+      if (first) {
+        // The TMA copies only neighbouring rows. The terms' place is free until the second product.
+        product.x = {terms.data, DType::f16, slots, hidden, hidden, {}};
+        launch_gather(op.x, routing, product.x, launcher);
+      }
+      launch_pipelined(product, tile_tokens, launcher, {routing.tiles, routing.tile_count, rows});
+    }
+  };
+  launch_routing(op, routing, tile_tokens, launcher);
+  multiply({op.x, op.gate_up, Epilogue::swiglu, units, 1, op.hidden_scale}, 2 * width, true);
+  multiply({units, op.down, Epilogue::store, terms, 1 / op.hidden_scale, 1}, hidden, false);
   if (!mixes) launch_mixture(mixture, launcher);
 }
 
@@ -156,11 +177,17 @@ void launch_run(const MixExperts& op, size_t variant, const Launcher& launcher) 
 void load_expert_kernels() {
   load_routing_kernels();
   for_each_format([](auto format) {
-    for (const GroupedKernel& kernel : kernels_of(format)) load_kernel(kernel.function, kernel.shared_bytes);
+    for (const int tokens : {8, 32, 64}) {
+      if (const auto kernel = kernel_of(format, tokens)) load_kernel(kernel->function, kernel->shared_bytes);
+    }
   });
 }
 
-std::vector<std::string> variants(const MixExperts&) { return {kVariants.begin(), kVariants.end()}; }
+std::vector<std::string> variants(const MixExperts& op) {
+  std::vector<std::string> names;
+  for (const int tokens : tile_sizes(op)) names.push_back(concat("grouped-", tokens));
+  return names;
+}
 
 void launch(const MixExperts& op, size_t variant, const Launcher& launcher) {
   for (int64_t first = 0; first < op.x.rows; first += kCudaExpertTokens) {
@@ -168,14 +195,22 @@ void launch(const MixExperts& op, size_t variant, const Launcher& launcher) {
     for (Tensor* tensor : {&run.x, &run.scores, &run.shared, &run.shared_score, &run.out}) {
       if (*tensor) *tensor = tensor->slice_rows(first, std::min(kCudaExpertTokens, op.x.rows - first));
     }
-    launch_run(run, variant, launcher);
+    launch_run(run, tile_sizes(op)[variant], launcher);
   }
 }
 
 void launch(const MixExperts& op, const Launcher& launcher) {
   // Wider tiles read the weights less often, but half of each expert's last one is wasted.
   const int64_t average = std::min(op.x.rows, kCudaExpertTokens) * op.chosen / op.scores.columns;
-  launch(op, op.x.rows <= kMixedInPlaceTokens || average <= 8 ? 0 : average <= 48 ? 1 : 2, launcher);
+  const std::vector<int> sizes = tile_sizes(op);
+  size_t variant = 0;
+  if (sizes[1] == 16) {
+    if (op.x.rows > kMixedInPlaceTokens && average > 5)
+      variant = average <= 11 ? 1 : average <= 24 ? 2 : average < 64 ? 3 : 4;
+  } else if (op.x.rows > kMixedInPlaceTokens && average > 8) {
+    variant = average <= 48 ? 1 : 2;
+  }
+  launch(op, variant, launcher);
 }
 
 }  // namespace turbo::cuda

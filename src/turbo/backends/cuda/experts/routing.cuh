@@ -18,6 +18,9 @@ struct Routing {
 // Fills the tables, with tiles of at most `tile_slots`.
 void launch_routing(const MixExperts& op, const Routing& routing, int tile_slots, const Launcher& launcher);
 
+// out[slot] = x[the slot's token]
+void launch_gather(const Tensor& x, const Routing& routing, const Tensor& out, const Launcher& launcher);
+
 // The sum of each token's terms, from its best expert down.
 struct Mixture {
   Mixture(const MixExperts& op, const Routing& routing, const float* slot_terms)

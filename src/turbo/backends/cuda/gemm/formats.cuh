@@ -58,19 +58,39 @@ struct PackedMatrix {
   ByteCode code;
 };
 
-// For weights, which are read once: this leaves the L1 cache to the activations.
-__device__ inline uint4 load_once(const void* address) {
-  uint4 v;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(address));
-  return v;
-}
+// The row of a tile that a lane holds as a[i]. Any will do for the MMA, so after Volta a lane takes four neighbours,
+// whose sums it can then store at once.
+__device__ inline int weight_row(int lane, int i) { return kArch == 70 ? MmaTile::a_row(lane, i) : lane / 4 * 4 + i; }
+
+// In the form of `createpolicy`: lines that the L2 cache gives up before others, and those that it treats as usual.
+inline constexpr uint64_t kEvictFirst = 0x12f0000000000000, kEvictNormal = 0x1000000000000000;
+
+// Where a strip is loaded from. Weights are read once, so this leaves the caches to the activations.
+struct FromGlobal {
+  __device__ static uint4 load(const void* address) {
+    uint4 v;
+#if TURBO_CUDA_ARCH == 90
+    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(address), "l"(kEvictFirst));
+#else
+    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(address));
+#endif
+    return v;
+  }
+};
+
+struct FromShared {
+  __device__ static uint4 load(const void* address) { return *static_cast<const uint4*>(address); }
+};
 
 // A format's Strip is what a lane holds of `Tiles` tiles that lie side by side in 32 rows.
 // unpack<Scaled> gives one tile's fragment: true weights, or else numbers whose sums still need `scales`.
 struct Dense {
   static constexpr int kBits = 16, kGroup = 0;
+  static constexpr bool kSpreadPairs = false;
 
   template <int Tiles>
   struct Strip {
@@ -81,10 +101,10 @@ struct Dense {
       for (int tile = 0; tile < Tiles; ++tile) {
 #pragma unroll
         for (int i = 0; i < MmaTile::kAChunks; ++i) {
-          const int chunk = MmaTile::a_row(lane, i) * (matrix.padded_columns / 8) + MmaTile::a_chunk(lane, i);
+          const int chunk = weight_row(lane, i) * (matrix.padded_columns / 8) + MmaTile::a_chunk(lane, i);
           const uint4* address = reinterpret_cast<const uint4*>(row_tile) + chunk + (strip * Tiles + tile) * 4;
           // On Volta a lane's next load takes the other half of the same sector, so it must stay in L1.
-          chunks[tile][i] = kArch == 70 ? __ldg(address) : load_once(address);
+          chunks[tile][i] = kArch == 70 ? __ldg(address) : FromGlobal::load(address);
         }
       }
     }
@@ -100,6 +120,7 @@ struct Dense {
 template <int Bits, int Group>
 struct Quantized {
   static constexpr int kBits = Bits, kGroup = Group;
+  static constexpr bool kSpreadPairs = kArch == 90;
   static constexpr int kRecordTiles = CudaMatrixLayout::kRecordColumns / MmaTile::kDepth;
   static constexpr int kRecordBytes = CudaMatrixLayout::record_bytes(Bits, Group);
   static constexpr int kTileLoads = Bits / 4;  // 16-byte loads a lane
@@ -120,19 +141,17 @@ struct Quantized {
   __device__ static int terms_after(const PackedMatrix& matrix, int tiles) {
     return (Bits == 8 ? tiles >> matrix.group_shift : tiles / kGroupTiles) * MmaTile::kRows * 4;
   }
-  // A lane's rows are next to one another among a group's terms.
-  __device__ static int term_index(int row) { return MmaTile::kARows == 1 ? row : row % 8 * 4 + row / 8; }
 
-  // Where a row's `index`th word of integers lies: the inverse of MmaTile's a_row and a_chunk.
+  // Where a row's `index`th word of integers lies: the inverse of weight_row and MmaTile::a_chunk.
   __device__ static uint32_t* word_at(const PackedMatrix& matrix, char* row_tile, int row, int index) {
     const int tile = index / (4 * kTileLoads), chunk = index / kTileLoads % 4;
-    const int lane = MmaTile::kARows == 1 ? row % 4 + row / 8 * 4 + (row & 4) * 4 : row % 8 * 4 + chunk;
-    const int word = (MmaTile::kARows == 1 ? chunk : row / 8) * kTileLoads + index % kTileLoads;
+    const int lane = MmaTile::kARows == 1 ? row % 4 + row / 8 * 4 + (row & 4) * 4 : row / 4 * 4 + chunk;
+    const int word = (MmaTile::kARows == 1 ? chunk : row % 4) * kTileLoads + index % kTileLoads;
     return reinterpret_cast<uint32_t*>(row_tile + integers_at(matrix, tile)) + (word / 4 * kWarp + lane) * 4 + word % 4;
   }
 
   // An integer in the low bits of fp16's 1024 is 1024 + itself, so a mask and a subtraction convert two at once.
-  // Nibble p and nibble p + 4 of a word are columns 2p and 2p + 1.
+  // Nibble p and nibble p + 4 of a word are pair p.
   __device__ static uint4 subtract_zero(const uint32_t* words, half2 offset, const ByteCode& code) {
     const auto low = [&](uint32_t bits) { return as_bits(__hadd2(as_half2(bits), offset)); };
     if constexpr (Bits == 8) {
@@ -161,21 +180,22 @@ struct Quantized {
     uint32_t terms[ceil_div(Tiles, kGroupTiles)][MmaTile::kARows];
     ByteCode code;
 
+    template <class From = FromGlobal>
     __device__ void load(const PackedMatrix& matrix, const char* row_tile, int strip, int lane) {
       code = matrix.code;
       const char* integers = row_tile + integers_at(matrix, strip * Tiles) + lane * 16;
 #pragma unroll
       for (int i = 0; i < Tiles * kTileLoads; ++i) {
-        spread(load_once(integers + i * kWarp * 16), &words[i / kTileLoads][i % kTileLoads * 4]);
+        spread(From::load(integers + i * kWarp * 16), &words[i / kTileLoads][i % kTileLoads * 4]);
       }
-      const char* own = row_tile + terms_at(matrix, strip * Tiles) + term_index(MmaTile::a_row(lane, 0)) * 4;
+      const char* own = row_tile + terms_at(matrix, strip * Tiles) + weight_row(lane, 0) * 4;
 #pragma unroll
       for (int group = 0; group < ceil_div(Tiles, kGroupTiles); ++group) {
         const char* address = own + terms_after(matrix, group * kGroupTiles);
         if constexpr (MmaTile::kARows == 1) {
           terms[group][0] = __ldg(reinterpret_cast<const uint32_t*>(address));
         } else {
-          spread(load_once(address), terms[group]);
+          spread(From::load(address), terms[group]);
         }
       }
     }
@@ -201,6 +221,13 @@ struct Quantized {
     __device__ static void spread(uint4 v, uint32_t* to) { to[0] = v.x, to[1] = v.y, to[2] = v.z, to[3] = v.w; }
   };
 };
+
+// The column of a tile at which one of a chunk's four pairs starts. wgmma reads x by itself, in the order of its
+// columns, so a format that it multiplies spreads a chunk as it spreads a lane's share of x: over every fourth pair.
+template <class Format>
+__device__ int pair_column(int chunk, int pair) {
+  return Format::kSpreadPairs ? 8 * pair + 2 * chunk : 8 * chunk + 2 * pair;
+}
 
 // Calls `visit` with the format that holds such a matrix.
 template <class Visit>

@@ -8,7 +8,8 @@
 
 namespace turbo::cuda {
 
-// Products that are tuned as one: the same matrix shape, and tokens up to the same power of two.
+// Products that are tuned as one: the same matrix shape, and tokens up to the same power of two, or beyond 1,024, the
+// same multiple of 256.
 struct GemmClass {
   explicit GemmClass(const Linear& op);
   auto key() const { return std::tie(bits, group, rows, columns, tokens); }
@@ -20,9 +21,10 @@ struct GemmClass {
 };
 
 struct GemmChoice {
-  const GemmKernel* kernel = nullptr;  // null for the large product
+  const GemmKernel* kernel = nullptr;  // or else one of the last two is set
   int splits = 1;                      // of the columns, among blocks
   int large_rows = 0;
+  int pipelined_tokens = 0;
 
   std::string name() const;
 };
@@ -43,6 +45,15 @@ class Gemm {
     GemmKernel kernel;
     int resident;  // blocks on one multiprocessor
   };
+
+  struct Guess {
+    GemmChoice choice;
+    double cost;  // relative
+  };
+
+  static void guess_large(const GemmClass& products, const Launcher& launcher, std::vector<Guess>& guesses);
+  static void guess_splits(const Loaded& loaded, const GemmClass& products, const Launcher& launcher,
+                           std::vector<Guess>& guesses);
 
   std::map<std::pair<int, int>, std::vector<Loaded>> kernels_;  // by bits and group
   std::map<GemmClass, GemmChoice> chosen_;

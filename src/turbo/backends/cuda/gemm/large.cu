@@ -2,7 +2,6 @@
 
 #include <cutlass/gemm/threadblock/default_mma.h>
 
-#include "turbo/backends/cuda/gemm/pack.h"
 #include "turbo/backends/cuda/gemm/product.cuh"
 
 namespace turbo::cuda {
@@ -88,6 +87,41 @@ __global__ void __launch_bounds__(Large<Rows>::kThreads, 1)
   }
 }
 
+constexpr int kExpandThreads = 256;
+
+// A warp expands one record. The grid is [records / warps, row tiles].
+template <class Format>
+__global__ void __launch_bounds__(kExpandThreads) expand(PackedMatrix matrix, int first_tile, half* out) {
+  const int lane = threadIdx.x % kWarp, record = (blockIdx.x * kExpandThreads + threadIdx.x) / kWarp;
+  if (record * CudaMatrixLayout::kRecordColumns >= matrix.padded_columns) return;
+  typename Format::template Strip<Format::kRecordTiles> strip;
+  strip.load(matrix, matrix.row_tile(first_tile + blockIdx.y), record, lane);
+#pragma unroll
+  for (int tile = 0; tile < Format::kRecordTiles; ++tile) {
+    uint4 a[MmaTile::kAChunks];
+    strip.template unpack<true>(tile, a);
+#pragma unroll
+    for (int i = 0; i < MmaTile::kAChunks; ++i) {
+      const int64_t row = blockIdx.y * MmaTile::kRows + weight_row(lane, i);
+      const int chunk = (record * Format::kRecordTiles + tile) * 4 + MmaTile::a_chunk(lane, i);
+      reinterpret_cast<uint4*>(out + row * matrix.padded_columns)[chunk] = a[i];
+    }
+  }
+}
+
+// Dequantises whole row tiles to [rows, padded columns] fp16, still divided by their rows' scales.
+void expand_rows(const Matrix& matrix, int first_row, int rows, half* out, const Launcher& launcher) {
+  const PackedMatrix packed(matrix);
+  const dim3 grid(ceil_div(packed.padded_columns / CudaMatrixLayout::kRecordColumns, kExpandThreads / kWarp),
+                  ceil_div(rows, MmaTile::kRows));
+  with_format(matrix.shape.format, [&](auto format) {
+    using Format = decltype(format);
+    if constexpr (Format::kGroup != 0) {
+      launcher("expand", expand<Format>, grid, kExpandThreads, 0, packed, first_row / MmaTile::kRows, out);
+    }
+  });
+}
+
 template <int Rows>
 void launch_slabs(const Linear& op, const Launcher& launcher) {
   const Product p(op, launcher);
@@ -117,6 +151,10 @@ void launch_large(const Linear& op, int rows, const Launcher& launcher) {
 void load_large_kernels() {
   load_kernel(gemm<128>, Large<128>::kSharedBytes);
   load_kernel(gemm<256>, Large<256>::kSharedBytes);
+  for_each_format([](auto format) {
+    using Format = decltype(format);
+    if constexpr (Format::kGroup != 0) load_kernel(expand<Format>);
+  });
 }
 
 }  // namespace turbo::cuda

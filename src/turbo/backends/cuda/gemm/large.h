@@ -1,4 +1,5 @@
 // The product for a long prefill: CUTLASS's fp16 main loop, on weights that are first expanded if they are quantised.
+// Hopper has its own in hopper/large.cu, for dense weights alone.
 #pragma once
 
 #include "turbo/backends/cuda/launch.cuh"

@@ -1,6 +1,7 @@
 #include "turbo/backends/cuda/gemm/pack.h"
 
 #include <algorithm>
+#include <type_traits>
 #include <utility>
 
 #include "turbo/backends/cuda/gemm/formats.cuh"
@@ -48,6 +49,21 @@ __device__ uint32_t interleave_nibbles(uint32_t word) {
   return result;
 }
 
+// The `index`th word of a packed row, from that row in the order of its columns.
+template <class Format>
+__device__ uint32_t packed_word(const void* row, int index) {
+  using Pair = std::conditional_t<Format::kBits == 4, uint8_t, uint16_t>;
+  constexpr int kPairs = 4 / sizeof(Pair);
+  const int chunk = index / Format::kTileLoads, first = index % Format::kTileLoads * kPairs;
+  uint32_t word = 0;
+#pragma unroll
+  for (int i = 0; i < kPairs; ++i) {
+    const int column = chunk / 4 * MmaTile::kDepth + pair_column<Format>(chunk % 4, first + i);
+    word |= uint32_t{static_cast<const Pair*>(row)[column / 2]} << i * 2 * Format::kBits;
+  }
+  return Format::kBits == 4 ? interleave_nibbles(word) : word;
+}
+
 // A block packs one row.
 template <class Format>
 __global__ void __launch_bounds__(kThreads) pack(PackedMatrix matrix, Upload from) {
@@ -70,38 +86,17 @@ __global__ void __launch_bounds__(kThreads) pack(PackedMatrix matrix, Upload fro
       const float scale = ldexpf(read_float(from.scales, from.format.dtype, group), -exponent);
       const int zero = from.zeros ? from.zeros[group] : 1 << (Format::kBits - 1);
       auto* terms = reinterpret_cast<uint32_t*>(row_tile + Format::terms_at(matrix, tile));
-      terms[Format::term_index(row % MmaTile::kRows)] =
+      terms[row % MmaTile::kRows] =
           from.format.fp8 ? pack_halves(scale * ByteCode::kE4m3Divisor, 0) : pack_halves(scale, -1024.f - zero);
     }
     const int words = columns / 8 * Format::kTileLoads;
     for (int i = threadIdx.x; i < words; i += kThreads) {
-      const uint32_t word = static_cast<const uint32_t*>(from.weight)[source_row * words + i];
       *Format::word_at(matrix, row_tile, row % MmaTile::kRows, i) =
-          Format::kBits == 4 ? interleave_nibbles(word) : word;
+          packed_word<Format>(static_cast<const uint32_t*>(from.weight) + source_row * words, i);
     }
   }
   if (threadIdx.x == 0) {
     matrix.row_terms[row] = {ldexpf(1, exponent), from.bias ? read_float(from.bias, from.bias_dtype, source_row) : 0};
-  }
-}
-
-// A warp expands one record. The grid is [records / warps, row tiles].
-template <class Format>
-__global__ void __launch_bounds__(kThreads) expand(PackedMatrix matrix, int first_tile, half* out) {
-  const int lane = threadIdx.x % kWarp, record = (blockIdx.x * kThreads + threadIdx.x) / kWarp;
-  if (record * CudaMatrixLayout::kRecordColumns >= matrix.padded_columns) return;
-  typename Format::template Strip<Format::kRecordTiles> strip;
-  strip.load(matrix, matrix.row_tile(first_tile + blockIdx.y), record, lane);
-#pragma unroll
-  for (int tile = 0; tile < Format::kRecordTiles; ++tile) {
-    uint4 a[MmaTile::kAChunks];
-    strip.template unpack<true>(tile, a);
-#pragma unroll
-    for (int i = 0; i < MmaTile::kAChunks; ++i) {
-      const int64_t row = blockIdx.y * MmaTile::kRows + MmaTile::a_row(lane, i);
-      const int chunk = (record * Format::kRecordTiles + tile) * 4 + MmaTile::a_chunk(lane, i);
-      reinterpret_cast<uint4*>(out + row * matrix.padded_columns)[chunk] = a[i];
-    }
   }
 }
 
@@ -144,24 +139,8 @@ void pack_rows(Matrix& matrix, const HostMatrix& part, int64_t first_row, int64_
   check(cudaStreamSynchronize(launcher.stream), "packing weights");
 }
 
-void expand_rows(const Matrix& matrix, int first_row, int rows, half* out, const Launcher& launcher) {
-  const PackedMatrix packed(matrix);
-  const dim3 grid(ceil_div(packed.padded_columns / CudaMatrixLayout::kRecordColumns, kThreads / kWarp),
-                  ceil_div(rows, MmaTile::kRows));
-  with_format(matrix.shape.format, [&](auto format) {
-    using Format = decltype(format);
-    if constexpr (Format::kGroup != 0) {
-      launcher("expand", expand<Format>, grid, kThreads, 0, packed, first_row / MmaTile::kRows, out);
-    }
-  });
-}
-
 void load_pack_kernels() {
-  for_each_format([](auto format) {
-    using Format = decltype(format);
-    load_kernel(pack<Format>);
-    if constexpr (Format::kGroup != 0) load_kernel(expand<Format>);
-  });
+  for_each_format([](auto format) { load_kernel(pack<decltype(format)>); });
 }
 
 }  // namespace turbo::cuda

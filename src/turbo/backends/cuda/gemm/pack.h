@@ -1,4 +1,4 @@
-// Into and out of CudaMatrixLayout.
+// Into CudaMatrixLayout.
 #pragma once
 
 #include "turbo/backends/cuda/launch.cuh"
@@ -8,9 +8,6 @@ namespace turbo::cuda {
 
 // Uploads `part` through the scratch buffer, and packs its row r as row first_row + r * row_step.
 void pack_rows(Matrix& matrix, const HostMatrix& part, int64_t first_row, int64_t row_step, const Launcher& launcher);
-
-// Dequantises whole row tiles to [rows, padded columns] fp16, still divided by their rows' scales.
-void expand_rows(const Matrix& matrix, int first_row, int rows, half* out, const Launcher& launcher);
 
 void load_pack_kernels();
 

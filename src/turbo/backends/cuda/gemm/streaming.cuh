@@ -21,6 +21,19 @@ struct Streaming {
     uint4 x[StripTiles][TokenTiles];
   };
 
+  // A lane's share of a tile of x, in the order of the format's weights.
+  __device__ static uint4 share_of_x(const P& p, const half* row, int column, int lane) {
+    if constexpr (Format::kSpreadPairs) {
+      const half* tile = row + min(column, p.matrix.columns - MmaTile::kDepth);
+      const auto pair = [&](int i) {
+        return load_input(reinterpret_cast<const uint32_t*>(tile + pair_column<Format>(MmaTile::b_share(lane), i)));
+      };
+      return {pair(0), pair(1), pair(2), pair(3)};
+    } else {
+      return load_input(p.x_chunk(row, column + MmaTile::b_share(lane) * 8));
+    }
+  }
+
   __device__ static void multiply_tile(const Strip& strip, int tile, int lane, Sums& sums) {
     uint4 a[MmaTile::kAChunks], b[MmaTile::kBChunks];
     strip.weights.template unpack<false>(tile, a);
@@ -61,25 +74,29 @@ struct Streaming {
     const int begin = Block::first_strip(strips, P::split()) + warp, end = Block::first_strip(strips, P::split() + 1);
 
     const char* row_tile = p.matrix.row_tile(P::row_block());
+    Strip even, odd;
+    const auto load_weights = [&](Strip& strip, int index) { strip.weights.load(p.matrix, row_tile, index, lane); };
     const half* x_rows[TokenTiles];
 #pragma unroll
     for (int t = 0; t < TokenTiles; ++t) {
       x_rows[t] = p.x_row(Block::first_token() + t * MmaTile::kColumns + MmaTile::b_column(lane));
     }
-    const auto load = [&](Strip& strip, int index) {
-      strip.weights.load(p.matrix, row_tile, index, lane);
+    const auto load_x = [&](Strip& strip, int index) {
 #pragma unroll
       for (int tile = 0; tile < StripTiles; ++tile) {
-        const int column = index * kStripColumns + tile * MmaTile::kDepth + MmaTile::b_share(lane) * 8;
+        const int column = index * kStripColumns + tile * MmaTile::kDepth;
 #pragma unroll
-        for (int t = 0; t < TokenTiles; ++t) strip.x[tile][t] = __ldg(p.x_chunk(x_rows[t], column));
+        for (int t = 0; t < TokenTiles; ++t) strip.x[tile][t] = share_of_x(p, x_rows[t], column, lane);
       }
     };
+    const auto load = [&](Strip& strip, int index) { load_weights(strip, index), load_x(strip, index); };
 
-    Strip even, odd;
-    if (begin < end) load(even, begin);
-    if (begin + warps < end) load(odd, begin + warps);
+    if (begin < end) load_weights(even, begin);
+    if (begin + warps < end) load_weights(odd, begin + warps);
     Block::prefetch_row_terms(p);
+    await_inputs();
+    if (begin < end) load_x(even, begin);
+    if (begin + warps < end) load_x(odd, begin + warps);
     Sums sums = {};
     for (int index = begin; index < end; index += 2 * warps) {
       multiply(even, lane, sums);

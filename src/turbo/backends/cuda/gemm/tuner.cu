@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <functional>
 #include <limits>
 #include <memory>
 
@@ -43,13 +44,17 @@ void write_winners(const std::string& file, const Winners& winners) {
   if (!out || std::rename(partial.c_str(), file.c_str()) != 0) std::remove(partial.c_str());
 }
 
+// Times work as a graph, as decoding runs it. Launched one by one, short kernels would only show the host's pace.
 class Stopwatch {
  public:
-  template <class Work>
-  float microseconds(cudaStream_t stream, Work work) {
-    check(cudaEventRecord(start_.get(), stream), "timing a GEMM");
-    work();
-    check(cudaEventRecord(stop_.get(), stream), "timing a GEMM");
+  Stopwatch(Device& device, cudaStream_t stream) : device_(device), stream_(stream) {}
+
+  float microseconds(const std::function<void()>& work) {
+    const auto destroy = [this](Device::Handle graph) { device_.destroy_graph(graph); };
+    const std::unique_ptr<void, decltype(destroy)> graph(device_.capture_graph(stream_, work), destroy);
+    check(cudaEventRecord(start_.get(), stream_), "timing a GEMM");
+    device_.launch_graph(graph.get(), stream_);
+    check(cudaEventRecord(stop_.get(), stream_), "timing a GEMM");
     check(cudaEventSynchronize(stop_.get()), "timing a GEMM");
     float milliseconds = 0;
     check(cudaEventElapsedTime(&milliseconds, start_.get(), stop_.get()), "timing a GEMM");
@@ -63,24 +68,24 @@ class Stopwatch {
     check(cudaEventCreate(&event), "creating an event");
     return {event, cudaEventDestroy};
   }
+  Device& device_;
+  cudaStream_t stream_;
   Event start_ = create(), stop_ = create();
 };
 
 // `ops` are of one class, and have different matrices. Going round them keeps the weights out of the L2 cache.
-size_t fastest(const std::vector<GemmChoice>& choices, const std::vector<Linear>& ops, bool log,
+size_t fastest(const std::vector<GemmChoice>& choices, const std::vector<Linear>& ops, bool log, Device& device,
                const Launcher& launcher) {
-  const int launches = ops[0].x.rows > 128 ? 2 : 6;
+  const int launches = ops[0].x.rows > 128 ? 3 : 12;
   std::vector<float> times(choices.size(), std::numeric_limits<float>::infinity());
-  Stopwatch stopwatch;
+  Stopwatch stopwatch(device, launcher.stream);
   size_t next = 0;
   for (int heat = 0; heat < 3; ++heat) {
     const float best = *std::min_element(times.begin(), times.end());
     for (size_t i = 0; i < choices.size(); ++i) {
       if (times[i] > 1.25f * best) continue;
-      const auto launch = [&] { Gemm::launch(ops[next++ % ops.size()], choices[i], launcher); };
-      launch();  // so that the clock starts on a busy card
-      const float time = stopwatch.microseconds(launcher.stream, [&] {
-        for (int repeat = 0; repeat < launches; ++repeat) launch();
+      const float time = stopwatch.microseconds([&] {
+        for (int repeat = 0; repeat < launches; ++repeat) Gemm::launch(ops[next++ % ops.size()], choices[i], launcher);
       });
       times[i] = std::min(times[i], time / launches);
     }
@@ -108,7 +113,8 @@ std::map<GemmClass, std::vector<Linear>> classify(const std::vector<Linear>& ops
 
 }  // namespace
 
-void tune(Gemm& gemm, const std::vector<Linear>& ops, const std::string& file, const Launcher& launcher) {
+void tune(Gemm& gemm, const std::vector<Linear>& ops, const std::string& file, Device& device,
+          const Launcher& launcher) {
   const bool log = std::getenv("TURBO_TUNE_LOG") != nullptr;
   const auto deadline = std::chrono::steady_clock::now() + kBudget;
   const Winners known = log ? Winners{} : read_winners(file);
@@ -122,7 +128,7 @@ void tune(Gemm& gemm, const std::vector<Linear>& ops, const std::string& file, c
     });
     if (choice == choices.end()) {
       if (!log && std::chrono::steady_clock::now() > deadline) continue;
-      choice = choices.begin() + fastest(choices, members, log, launcher);
+      choice = choices.begin() + fastest(choices, members, log, device, launcher);
       winners[products.name()] = choice->name();
     }
     gemm.choose(products, *choice);

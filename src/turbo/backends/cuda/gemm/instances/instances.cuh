@@ -26,10 +26,10 @@ void add_streaming(std::vector<GemmKernel>& kernels) {
 template <class Loop>
 void add_tiled(std::vector<GemmKernel>& kernels) {
   load_kernel(gemm<Loop>, Loop::kSharedBytes);
-  kernels.push_back({concat(Loop::kName, "-", Loop::kRows, "x", Loop::kTokens, "x", Loop::kStripColumns, "-",
-                            Loop::kMaxThreads / kWarp),
-                     gemm<Loop>, Loop::kRows, Loop::kTokens, Loop::kTeams * Loop::kStripColumns, Loop::kMaxThreads,
-                     Loop::kSharedBytes});
+  kernels.push_back(
+      {concat("tiled-", Loop::kRows, "x", Loop::kTokens, "x", Loop::kStripColumns, "-", Loop::kMaxThreads / kWarp),
+       gemm<Loop>, Loop::kRows, Loop::kTokens, Loop::kTeams * Loop::kStripColumns, Loop::kMaxThreads,
+       Loop::kSharedBytes});
 }
 
 template <class Format>
@@ -40,18 +40,12 @@ std::vector<GemmKernel> load_gemm_kernels() {
   std::vector<GemmKernel> kernels;
   add_streaming<Streaming<Format, 1, kDense ? 1 : kLongStrip>>(kernels);
   add_streaming<Streaming<Format, 2, kShortStrip>>(kernels);
-  add_tiled<Tiled<Format, WarpCore, 4, kShortStrip, 4, 2, kArch == 70 ? 1 : 2>>(kernels);
-#if TURBO_CUDA_ARCH == 90
-  add_tiled<Tiled<Format, WarpgroupCore, 8, kLongStrip, 4, 1, 2>>(kernels);
-  if constexpr (Format::kBits == 4) {
-    add_tiled<Tiled<Format, WarpgroupCore, 4, kLongStrip, 4, 1, 3>>(kernels);
-    add_tiled<Tiled<Format, WarpgroupCore, 8, kLongStrip, 4, 2, 1>>(kernels);
-    add_tiled<Tiled<Format, WarpgroupCore, 16, 2, 8, 1, 1>>(kernels);
+  // On Hopper, more tokens of a quantised matrix go to hopper/pipelined.cu.
+  if constexpr (!Format::kSpreadPairs) {
+    add_tiled<Tiled<Format, 4, kShortStrip, 4, 2, kArch == 70 ? 1 : 2>>(kernels);
+    add_tiled<Tiled<Format, 8, kLongStrip, 4, 2, 1>>(kernels);
+    if constexpr (Format::kBits == 4) add_tiled<Tiled<Format, 8, 2, 4, 1, kArch >= 80 ? 3 : 2>>(kernels);
   }
-#else
-  add_tiled<Tiled<Format, WarpCore, 8, kLongStrip, 4, 2, 1>>(kernels);
-  if constexpr (Format::kBits == 4) add_tiled<Tiled<Format, WarpCore, 8, 2, 4, 1, kArch >= 80 ? 3 : 2>>(kernels);
-#endif
   return kernels;
 }
 
