@@ -23,15 +23,14 @@ std::vector<float> resized(const std::vector<float>& heads, size_t from_dim, siz
   return result;
 }
 
-// The root mean square of each head.
-std::vector<double> sizes_of(const std::vector<float>& heads, size_t head_dim) {
+}  // namespace
+
+std::vector<double> head_sizes(const std::vector<float>& heads, size_t head_dim) {
   std::vector<double> sizes(heads.size() / head_dim);
   for (size_t i = 0; i < heads.size(); ++i) sizes[i / head_dim] += double{heads[i]} * heads[i] / head_dim;
   for (double& size : sizes) size = std::sqrt(size);
   return sizes;
 }
-
-}  // namespace
 
 AttentionCheck::AttentionCheck(const AttentionCase& spec) : spec_(spec) {
   Random random(spec.name);
@@ -61,7 +60,7 @@ void AttentionCheck::add_turn(const Turn& turn, int32_t slot, Random& random) {
   for (int page = repeated; page * kPageTokens < turn.history + turn.tokens; ++page) pages_.push_back(page_count_++);
   const int first = repeated * kPageTokens;
   if (turn.history > 0) add_sequence(history_, {slot, 0, turn.history - first, first, first_page}, random);
-  add_sequence(step_, {slot, 0, turn.tokens, turn.history, first_page}, random);
+  add_sequence(step_, {slot, 0, turn.tokens, turn.history, first_page, spec_.drafts ? turn.tokens - 1 : 0}, random);
 }
 
 void AttentionCheck::add_sequence(Step& step, BatchSequence sequence, Random& random) const {
@@ -169,7 +168,7 @@ void AttentionCheck::check_untouched(Rig& rig, const Tensor& pool) const {
 
 double AttentionCheck::compare_queries(const std::vector<float>& found, int stored_dim, DType act) const {
   const std::vector<float> expected = resized(expected_.queries, spec_.head_dim, stored_dim);
-  const std::vector<double> sizes = sizes_of(expected_.queries, spec_.head_dim);
+  const std::vector<double> sizes = head_sizes(expected_.queries, spec_.head_dim);
   return compare("RopeAndCache's queries, a row for each token and head", found, expected, stored_dim,
                  [&](int64_t head, int64_t i) {
                    if (i >= spec_.head_dim || sizes[head] == 0) return 0.0;
@@ -198,7 +197,7 @@ double AttentionCheck::compare_out(const std::vector<float>& found, DType act) c
   const std::vector<double> factors = gate_factors();
   std::vector<float> ungated = expected_.out;
   for (size_t i = 0; i < ungated.size(); ++i) ungated[i] = static_cast<float>(ungated[i] / factors[i]);
-  const std::vector<double> sizes = sizes_of(ungated, spec_.head_dim);
+  const std::vector<double> sizes = head_sizes(ungated, spec_.head_dim);
   return compare("Attention's out, a row for each token and head", found, expected_.out, spec_.head_dim,
                  [&](int64_t head, int64_t i) {
                    const int64_t at = head * spec_.head_dim + i;

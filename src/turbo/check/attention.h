@@ -29,10 +29,14 @@ struct AttentionCase {
   bool unturned = false;
   bool gated = false;
   bool multimodal = false;  // each token's position is shifted on each of RoPE's axes
+  bool drafts = false;      // every turn is decoding, however many tokens it has
 };
 
 inline std::string name_of(const AttentionCase& spec) { return spec.name; }
 std::vector<AttentionCase> attention_cases();
+
+// The root mean square of each head.
+std::vector<double> head_sizes(const std::vector<float>& heads, size_t head_dim);
 
 // The cache's layout is a back end's own, so RopeAndCache and Attention are checked together. The first writes the
 // histories, to shuffled pages in some columns of a pool that starts as NaN, and the next step is the one compared.

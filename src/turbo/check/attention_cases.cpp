@@ -70,6 +70,25 @@ void add_variants(std::vector<AttentionCase>& cases) {
   }
 }
 
+// Rows that fill one tile of 16 or several, and new tokens on both sides of a step, a page and a split.
+void add_drafts(std::vector<AttentionCase>& cases, int bits) {
+  const auto add = [&](const char* name, int heads, int kv_heads, int head_dim, std::vector<Turn> turns) -> auto& {
+    AttentionCase& added = cases.emplace_back(AttentionCase{concat(name, "_", heads, "q_d", head_dim, "_kv", bits),
+                                                            heads, kv_heads, head_dim, std::move(turns)});
+    added.bits = bits;
+    added.unturned = bits != 16;
+    added.drafts = true;
+    return added;
+  };
+  add("drafts", 2, 2, 64, {{0, 8}, {61, 7}, kPad, {31, 2}, {64, 1}});
+  add("drafts", 7, 1, 128, {{30, 8}, {5, 1}, kPad, {126, 3}});
+  add("long_drafts", 6, 1, 256, {{605, 4}, {15, 2}}).gated = true;
+  add("drafts_in_a_window", 6, 2, 80, {{14, 8}, {76, 5}}).window = 3;
+  if (bits != 16) return;
+  AttentionCase& full = add("long_drafts", 16, 2, 128, {{1021, 8}, {700, 3}});
+  full.qk_norm = full.multimodal = true;
+}
+
 // What differs with 8 and 4 bits: the tiles' order, the rotation's span, and groups that a head only partly fills.
 void add_quantized(std::vector<AttentionCase>& cases, int bits) {
   const auto add = [&](const char* name, int heads, int kv_heads, int head_dim, std::vector<Turn> turns) -> auto& {
@@ -105,6 +124,7 @@ std::vector<AttentionCase> attention_cases() {
   add_windows(cases);
   add_variants(cases);
   for (const int bits : {8, 4}) add_quantized(cases, bits);
+  for (const int bits : {16, 8, 4}) add_drafts(cases, bits);
   return cases;
 }
 

@@ -154,8 +154,6 @@ void launch(const PatchRope& op, const Launcher& launcher) {
   launcher("PatchRope", patch_rope, dim3(op.queries.rows, 2), kThreads, 0, op);
 }
 
-void launch(const PatchAttention&, const Launcher&) { fail("PatchAttention: CUDA has no kernel for it"); }
-
 void load_vision_kernels() {
   load_kernel(cut_patches);
   load_kernel(add_and_norm);

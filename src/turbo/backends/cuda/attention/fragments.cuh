@@ -46,21 +46,30 @@ inline constexpr int kQuarterStride = 2;
 __device__ inline int operand_row() { return (lane_id() & 8) + lane_id() / 16 * 4 + lane_id() % 4; }
 __device__ inline int row_of(int r) { return (operand_row() & ~2) + 2 * r; }
 
-// Column c of a quarter in the output's left or right half of a slab, when the values came from shared or from global
-// memory.
-__device__ inline int shared_dim_of(int side, int quarter, int c) {
+// The dimension of column c of a quarter, in the output's left or right half of a slab.
+__device__ inline int dim_of(int side, int quarter, int c) {
   return quarter / 2 * 16 + c / 2 * 8 + side * 4 + quarter % 2 * 2 + c % 2;
 }
-__device__ inline int global_dim_of(int side, int quarter, int c) { return shared_dim_of(side, quarter, c); }
 
-// Fills a slab of shared memory from `read(row, chunk)`, in the order that load_queries wants.
-template <class Read>
-__device__ void stage_queries(Chunk* slab, Read read) {
+// The quarter's own chunk of a row of the output, times `factor`, when the values came from global memory.
+__device__ inline Chunk output_chunk(const Sums* slab, int r, float factor) {
+  const bool odd = lane_id() & kQuarterStride;
+  uint32_t words[4];
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const int row = lane_id() % 16, chunk = lane_id() / 16 * 2 + i;
-    slab[chunk * kSlabRows + row] = read(row, chunk);
+  for (int side = 0; side < 2; ++side) {
+    const float* at = slab[side].at[r];
+    const uint32_t first = pack_halves(at[0] * factor, at[1] * factor),
+                   second = pack_halves(at[2] * factor, at[3] * factor);
+    const uint32_t traded = __shfl_xor_sync(kAllLanes, odd ? first : second, kQuarterStride);
+    words[2 * side] = odd ? traded : first;
+    words[2 * side + 1] = odd ? second : traded;
   }
+  return {words[0], words[1], words[2], words[3]};
+}
+
+// Puts a chunk in a slab of shared memory, where load_queries wants it.
+__device__ inline void store_query(Chunk* slab, int row, int chunk, const Chunk& query) {
+  slab[chunk * kSlabRows + row] = query;
 }
 
 __device__ inline Slab load_queries(const Chunk* slab) {
@@ -124,7 +133,7 @@ __device__ inline void add_scores(Sums& scores, const Slab& queries, const Slab&
   }
 }
 
-__device__ inline void add_values(Sums (&output)[2], const Weights& weights, const Slab& values) {
+__device__ inline void add_values(Sums* output, const Weights& weights, const Slab& values) {
   using Atom = cute::SM70_8x8x4_F32F16F16F32_TT;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
@@ -142,19 +151,22 @@ inline constexpr int kQuarterStride = 1;
 
 __device__ inline int row_of(int r) { return lane_id() / 4 + 8 * r; }
 
-// Column c of a quarter in the output's left or right half of a slab, when the values came from shared or from global
-// memory.
-__device__ inline int shared_dim_of(int side, int quarter, int c) {
-  return side * 16 + c / 2 * 8 + quarter * 2 + c % 2;
-}
-__device__ inline int global_dim_of(int side, int quarter, int c) { return quarter * 8 + c % 2 * 4 + side * 2 + c / 2; }
+// The dimension of column c of a quarter, in the output's left or right half of a slab, when the values came from
+// shared memory.
+__device__ inline int dim_of(int side, int quarter, int c) { return side * 16 + c / 2 * 8 + quarter * 2 + c % 2; }
 
-// Fills a slab of shared memory from `read(row, chunk)`, in the order that load_queries wants.
-template <class Read>
-__device__ void stage_queries(Chunk* slab, Read read) {
-  const Chunk upper = read(row_of(0), lane_id() % 4), lower = read(row_of(1), lane_id() % 4);
-  slab[lane_id()] = {upper.x, lower.x, upper.y, lower.y};
-  slab[lane_id() + 32] = {upper.z, lower.z, upper.w, lower.w};
+// The quarter's own chunk of a row of the output, times `factor`, when the values came from global memory.
+__device__ inline Chunk output_chunk(const Sums* slab, int r, float factor) {
+  const auto word = [&](int side, int c) {
+    return pack_halves(slab[side].at[r][c] * factor, slab[side].at[r][c + 2] * factor);
+  };
+  return {word(0, 0), word(1, 0), word(0, 1), word(1, 1)};
+}
+
+// Puts a chunk in a slab of shared memory, where load_queries wants it: the words of rows 8 apart alternate.
+__device__ inline void store_query(Chunk* slab, unsigned row, unsigned chunk, const Chunk& query) {
+  uint32_t* words = reinterpret_cast<uint32_t*>(slab + row % 8 * kRowChunks + chunk) + row / 8;
+  words[0] = query.x, words[2] = query.y, words[4 * kWarp] = query.z, words[4 * kWarp + 2] = query.w;
 }
 
 __device__ inline Slab load_queries(const Chunk* slab) { return {{slab[lane_id()], slab[lane_id() + 32]}}; }
@@ -217,7 +229,7 @@ __device__ inline void add_scores(Sums& scores, const Slab& queries, const Slab&
   mma(scores, 1, queries.part[1], keys.part[1].z, keys.part[1].w);
 }
 
-__device__ inline void add_values(Sums (&output)[2], const Weights& weights, const Slab& values) {
+__device__ inline void add_values(Sums* output, const Weights& weights, const Slab& values) {
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     const uint4 b = values.part[side];

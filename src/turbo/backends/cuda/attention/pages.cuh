@@ -23,14 +23,16 @@ inline constexpr int kSlabDims = 32;
 inline constexpr int kRowChunks = kSlabDims / kChunkDims;
 inline constexpr int kSlabChunks = kSlabRows * kRowChunks;
 
-// Where a chunk stands in its slab, and whose key stands at a place. The eight lanes that fragments.cuh serves together
+// Where a chunk stands in its slab, and which stands at a place. The eight lanes that fragments.cuh serves together
 // then read whole sectors of global memory, and all 32 banks of shared memory.
 #if TURBO_CUDA_ARCH == 70
 __device__ inline unsigned place_in_slab(unsigned key, unsigned chunk) { return key / 8 * 32 + chunk * 8 + key % 8; }
 __device__ inline int key_at(unsigned place) { return place / 32 * 8 + place % 8; }
+__device__ inline int chunk_at(unsigned place) { return place / 8 % 4; }
 #else
 __device__ inline unsigned place_in_slab(unsigned key, unsigned chunk) { return key * 4 + (chunk ^ key / 2 % 4); }
 __device__ inline int key_at(unsigned place) { return place / 4; }
+__device__ inline int chunk_at(unsigned place) { return (place ^ place / 8) % 4; }
 #endif
 
 // A chunk's codes, and where among their bits dimension i lies. With 4 bits, a mask picks a pair of dimensions.
@@ -85,6 +87,13 @@ __device__ inline void unpack(const Chunk& chunk, float (&values)[kChunkDims]) {
 __device__ inline Chunk pack(const float (&values)[kChunkDims]) {
   return {pack_halves(values[0], values[1]), pack_halves(values[2], values[3]), pack_halves(values[4], values[5]),
           pack_halves(values[6], values[7])};
+}
+
+// Starts a copy to shared memory, of zeros if the chunk is not `wanted`. From sm_80 on.
+__device__ inline void copy_async(Chunk* to, const Chunk* from, bool wanted) {
+  const unsigned address = __cvta_generic_to_shared(to);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(wanted ? 16 : 0)
+               : "memory");
 }
 
 // Calls `body` with each stored_dim and each number of bits, as compile-time constants.

@@ -6,7 +6,6 @@
 #include <cmath>
 
 #include "turbo/backends/cuda/attention/fragments.cuh"
-#include "turbo/ops/ops.h"
 
 namespace turbo::cuda::attention {
 
@@ -29,11 +28,11 @@ struct alignas(8) Softmax {
     return factor;
   }
 
-  // Takes in other keys, whose base is no higher. Returns the factor for what was weighted there.
+  // Takes in other keys, whose base is no higher. Returns what they weigh together.
   __device__ float merge(const Softmax& other) {
-    const float factor = fast_exp2(other.base - base);
-    sum += other.sum * factor;
-    return factor;
+    const float weight = other.sum * fast_exp2(other.base - base);
+    sum += weight;
+    return weight;
   }
 
   // A row that saw no key comes out as zeros.
@@ -42,10 +41,14 @@ struct alignas(8) Softmax {
 
 // How dot products become scores.
 struct Scoring {
-  explicit Scoring(const Attention& op) : scale(op.scale * float{M_LOG2E}), window(op.window ? op.window : INT_MAX) {}
+  Scoring(float scale, int window) : scale(scale * float{M_LOG2E}), window(window ? window : INT_MAX) {}
 
   __device__ int first_key(int position) const { return max(0, position - window + 1); }
   __device__ bool sees(int position, int key) const { return unsigned(position - key) < unsigned(window); }
+  // Whether, of the positions from `first` to `last`, any misses some of `count` keys.
+  __device__ bool masks(int first, int last, int key, int count) const {
+    return key + count - 1 > first || !sees(last, key);
+  }
 
   float scale;
   int window;
@@ -59,11 +62,12 @@ struct RowTile {
   static constexpr float kHeadroom = 8;
 
   // Turns the dot products with the keys from `first_key` on into weights. `position_of(r)` is asked only if `masked`.
-  template <int kKeyTiles, class PositionOf>
-  __device__ void weigh(Sums (&scores)[kKeyTiles], Weights (&weights)[kKeyTiles], const Scoring& scoring, int first_key,
-                        bool masked, PositionOf position_of) {
+  // If the bases rise, `on_raise` gets the factors with which `rescale` must be called before these weights are used.
+  template <bool kFused = false, int kKeyTiles, class PositionOf, class OnRaise>
+  __device__ void exponentiate(Sums (&scores)[kKeyTiles], const Scoring& scoring, int first_key, bool masked,
+                               PositionOf position_of, OnRaise on_raise) {
     // Rounded before the base is subtracted: fused, the best of some huge scores would miss its own base.
-    for_each(scores, [&](float& score, int, int) { score = __fmul_rn(score, scoring.scale); });
+    if constexpr (!kFused) for_each(scores, [&](float& score, int, int) { score = __fmul_rn(score, scoring.scale); });
     if (masked) {
       const int positions[2] = {position_of(0), position_of(1)};
       for_each(scores, [&](float& score, int r, int key) {
@@ -73,17 +77,27 @@ struct RowTile {
 
     float best[2] = {-INFINITY, -INFINITY};
     for_each(scores, [&](float& score, int r, int) { best[r] = fmaxf(best[r], score); });
+    if constexpr (kFused) best[0] = __fmul_ru(best[0], scoring.scale), best[1] = __fmul_ru(best[1], scoring.scale);
     if (__any_sync(kAllLanes, fmaxf(best[0] - rows[0].base, best[1] - rows[1].base) > kHeadroom)) {
       const auto larger = [](float a, float b) { return fmaxf(a, b); };
-      const float factors[2] = {rows[0].raise(reduce_row(best[0], larger)), rows[1].raise(reduce_row(best[1], larger))};
-#pragma unroll
-      for (auto& slab : output) for_each(slab, [&](float& value, int r, int) { value *= factors[r]; });
+      on_raise(float2{rows[0].raise(reduce_row(best[0], larger)), rows[1].raise(reduce_row(best[1], larger))});
     }
 
     for_each(scores, [&](float& score, int r, int) {
-      score = fast_exp2(score - rows[r].base);
+      score = fast_exp2(kFused ? fmaf(score, scoring.scale, -rows[r].base) : score - rows[r].base);
       rows[r].sum += score;
     });
+  }
+
+  __device__ void rescale(float2 factors) {
+    for_each(output, [&](float& value, int r, int) { value *= r == 0 ? factors.x : factors.y; });
+  }
+
+  // Both, for a caller whose output is at rest.
+  template <int kKeyTiles, class PositionOf>
+  __device__ void weigh(Sums (&scores)[kKeyTiles], Weights (&weights)[kKeyTiles], const Scoring& scoring, int first_key,
+                        bool masked, PositionOf position_of) {
+    exponentiate(scores, scoring, first_key, masked, position_of, [&](float2 factors) { rescale(factors); });
 #pragma unroll
     for (int tile = 0; tile < kKeyTiles; ++tile) weights[tile] = to_weights(scores[tile]);
   }
@@ -95,7 +109,7 @@ struct RowTile {
   }
 
   Softmax rows[2];
-  Sums output[kDim / kSlabDims][2] = {};  // not yet divided by the rows' sums
+  Sums output[kDim / 16] = {};  // two for each slab, and not yet divided by the rows' sums
 
  private:
   // Calls visit(element, r, key).
