@@ -64,6 +64,7 @@ Case case_of(const SampleCase& spec) { return make_case<SampleCheck>("Sample", s
 Case case_of(const PatchesCase& spec) { return make_case<PatchesCheck>("CutPatches", spec); }
 Case case_of(const AddAndNormCase& spec) { return make_case<AddAndNormCheck>("AddAndNorm", spec); }
 Case case_of(const PatchRopeCase& spec) { return make_case<PatchRopeCheck>("PatchRope", spec); }
+Case case_of(const PatchAttentionCase& spec) { return make_case<PatchAttentionCheck>("PatchAttention", spec); }
 
 std::vector<Case> all_cases(BackendKind kind) {
   std::vector<Case> cases;
@@ -86,6 +87,7 @@ std::vector<Case> all_cases(BackendKind kind) {
   add(patches_cases());
   add(add_and_norm_cases());
   add(patch_rope_cases());
+  add(patch_attention_cases());
   if (kind == BackendKind::cuda) {
     cases.push_back({"Graphs", "decode_steps", [] { return Comparison{replay_limits(), compare_replay}; }});
   }

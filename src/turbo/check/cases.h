@@ -13,6 +13,7 @@
 #include "turbo/check/experts.h"
 #include "turbo/check/linear.h"
 #include "turbo/check/norm.h"
+#include "turbo/check/patch_attention.h"
 #include "turbo/check/sample.h"
 #include "turbo/check/step.h"
 #include "turbo/check/vision.h"
@@ -54,6 +55,7 @@ Case case_of(const SampleCase& spec);
 Case case_of(const PatchesCase& spec);
 Case case_of(const AddAndNormCase& spec);
 Case case_of(const PatchRopeCase& spec);
+Case case_of(const PatchAttentionCase& spec);
 
 // The whole op suite. An op comes after those that its cases rely on, so the first to fail is the one at fault.
 std::vector<Case> all_cases(BackendKind kind);

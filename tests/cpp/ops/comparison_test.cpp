@@ -6,6 +6,7 @@
 #include "turbo/check/experts.h"
 #include "turbo/check/linear.h"
 #include "turbo/check/norm.h"
+#include "turbo/check/patch_attention.h"
 #include "turbo/check/sample.h"
 #include "turbo/check/step.h"
 #include "turbo/check/vision.h"
@@ -28,6 +29,7 @@ TURBO_COMPARE_WITH_REFERENCE(SampleOp, SampleCheck, sample_cases());
 TURBO_COMPARE_WITH_REFERENCE(CutPatchesOp, PatchesCheck, patches_cases());
 TURBO_COMPARE_WITH_REFERENCE(AddAndNormOp, AddAndNormCheck, add_and_norm_cases());
 TURBO_COMPARE_WITH_REFERENCE(PatchRopeOp, PatchRopeCheck, patch_rope_cases());
+TURBO_COMPARE_WITH_REFERENCE(PatchAttentionOp, PatchAttentionCheck, patch_attention_cases());
 
 }  // namespace
 }  // namespace turbo::test

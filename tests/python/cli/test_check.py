@@ -22,6 +22,7 @@ OPS = [
     "CutPatches",
     "AddAndNorm",
     "PatchRope",
+    "PatchAttention",
 ]
 
 
