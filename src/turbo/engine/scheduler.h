@@ -54,7 +54,7 @@ class Scheduler {
   std::vector<RequestId> take_admitted();
 
   int steps_in_flight() const { return static_cast<int>(flights_.size()); }
-  bool idle() const { return running_.empty() && waiting_.empty() && parked_.empty(); }
+  bool idle() const { return running_.empty() && waiting_.empty() && parked_.empty() && flights_.empty(); }
   Stats stats() const;
   // How often admission has looked at a request that waits: all that steps do with the queue.
   int64_t queue_visits() const { return queue_visits_; }

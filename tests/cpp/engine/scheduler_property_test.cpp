@@ -47,7 +47,7 @@ void add_encoder(Random& random, Plan& plan, int page_tokens) {
   ImagePlan& images = *plan.images;
   if (random.one_in(2)) images.stored_tokens += page_tokens * random.between(1, 12);
   images.batch_tokens += random.between(0, 12);
-  images.token_cost = random.between(1, 60);
+  images.token_cost = random.one_in(3) ? 1000 : random.between(1, 60);
   plan.limits.tokens = random.between(3, 12);
 }
 
@@ -121,7 +121,9 @@ struct Coverage {
 class ProgressWatch {
  public:
   void before_commit(const Rig& rig) {
-    while (rig.answers[oldest_].finish_reason) ++oldest_;
+    const auto count = static_cast<RequestId>(rig.answers.size());
+    while (oldest_ < count && rig.answers[oldest_].finish_reason) ++oldest_;
+    if (oldest_ == count) return;  // the step only encodes, for a request that has been cancelled
     if (oldest_ != watched_ || rig.guided[oldest_]) {
       watched_ = oldest_;
       allowance_ = rig.requests[oldest_].prompt.size() + rig.solo(oldest_).tokens.size() + 2 * rig.plan.steps_in_flight;
@@ -220,7 +222,7 @@ Coverage run_many(bool with_guides, bool with_states = false, bool with_images =
     EXPECT_NO_THROW(run_at_random(seed, with_guides, with_states, with_images, coverage));
   }
   EXPECT_GT(coverage.preemptions, with_states ? 100 : 500);  // states leave room for fewer at once
-  EXPECT_GT(coverage.cache_hits, 500);
+  EXPECT_GT(coverage.cache_hits, with_images ? 250 : 500);   // most pictures differ
   for (const auto reason : {FinishReason::stop, FinishReason::length, FinishReason::abort, FinishReason::error}) {
     EXPECT_GT(coverage.endings[reason], 500);
   }
