@@ -1,11 +1,14 @@
 """The chat templates that LMDeploy has by name for InternVL2, 2.5 and 3."""
 
 import dataclasses
+import logging
 from typing import Any
 
 from turbo.config import ChatTemplateConfig
 from turbo.convert.images import MARKS
 from turbo.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _START, _END = "<|im_start|>", "<|im_end|>"
 
@@ -37,7 +40,10 @@ _TEMPLATES = {
 
 def with_named_parts(config: ChatTemplateConfig, tokenizer: Tokenizer) -> ChatTemplateConfig:
     """Fills in what a config leaves out. To a model that is no InternVL, the name is only a label."""
-    named = _TEMPLATES.get(config.model_name or "")
-    if not named or tokenizer.find(MARKS["internvl"][0]) is None:
+    if not config.model_name or tokenizer.find(MARKS["internvl"][0]) is None:
         return config
+    named = _TEMPLATES.get(config.model_name.strip().lower(), {})
+    if not named and config.user is None:
+        known = ", ".join(_TEMPLATES)
+        logger.warning("the chat template %r is none of %s, so the model's own is used", config.model_name, known)
     return dataclasses.replace(config, **{name: part for name, part in named.items() if getattr(config, name) is None})

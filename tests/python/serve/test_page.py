@@ -6,7 +6,9 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from support.checkpoints import CHAT_TEMPLATE, edit_json, write_checkpoint
+from support.hosts import saved
 from support.servers import MODEL, saying, serving
+from support.vision_models import picture, write_internvl
 
 import turbo
 from turbo.serve.errors import ApiError
@@ -162,3 +164,37 @@ def test_a_failure_within_a_reply_is_shown_as_text(visit, endless_engine):
         server.service._inbox._loop.call_soon_threadsafe(server.service.fail_all, ApiError(503, "<b>a fault</b>"))
         expect(page.get_by_role("alert")).to_have_text("Error: <b>a fault</b>")
         assert last_reply(page, ".note").startswith("Failed")
+
+
+def paste(page, data, event="paste"):
+    script = """([bytes, name]) => {
+        const transfer = new DataTransfer();
+        transfer.items.add(new File([new Uint8Array(bytes)], "a.png", { type: "image/png" }));
+        const fields = { clipboardData: transfer, dataTransfer: transfer, bubbles: true, cancelable: true };
+        document.activeElement.dispatchEvent(new (name === "paste" ? ClipboardEvent : DragEvent)(name, fields));
+    }"""
+    count = page.locator("#attached img").count()
+    page.evaluate(script, [list(data), event])
+    expect(page.locator("#attached img")).to_have_count(count + 1)
+
+
+def test_pasted_pictures_are_sent_and_stay_in_the_conversation(visit, tmp_path):
+    with (
+        turbo.Engine(write_internvl(tmp_path).folder, device="cpu", threads=1) as engine,
+        serving(engine) as server,
+        saying(engine, "A cat") as prompts,
+    ):
+        page = visit(server)
+        paste(page, b"<html>")
+        send(page, "one")
+        expect(page.get_by_role("alert")).to_contain_text("is an HTML page")
+        page.get_by_role("button", name="Remove this picture").click()
+
+        for event in ("paste", "drop"):
+            paste(page, saved(picture(30, 20)), event)
+        for message in ("", "two"):
+            send(page, message)
+            assert last_reply(page) == "A cat"
+        assert page.locator(".user img").evaluate_all("all => all.map((each) => each.naturalWidth)") == [30, 30]
+        expect(page.locator("#attached img")).to_have_count(0)
+    assert [prompt.count("<img>") for prompt in prompts] == [2, 2]

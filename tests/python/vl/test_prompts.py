@@ -136,12 +136,13 @@ def test_snapshot_points_count_the_images_tokens(tmp_path, filler):
     assert end == "<|im_start|>assistant\n<think>\n"
 
 
-def test_internvls_templates_go_by_their_names(tmp_path):
+def test_internvls_templates_go_by_their_names(tmp_path, caplog):
     messages = [say("a"), say("b", role="assistant"), say("c")]
     turns = "<|im_start|>user\na<|im_end|>{0}<|im_start|>assistant\nb<|im_end|>{0}<|im_start|>user\nc<|im_end|>{0}"
     for name, gap in (("internvl-internlm2", "\n"), ("internvl2-internlm2", ""), ("internvl2_5", "\n")):
         prompts = Prompts(tmp_path, template="", model_name=name, meta_instruction="看图")
         assert prompts(messages) == f"<|im_start|>system\n看图<|im_end|>{gap}{turns.format(gap)}<|im_start|>assistant\n"
         assert "<|im_end|>" in prompts.encoder.stop_words
-    assert "书生·万象" in Prompts(tmp_path, model_name="internvl2_5")("a")
+    assert "书生·万象" in Prompts(tmp_path, model_name=" InternVL2_5 ")("a")
+    assert "system" not in Prompts(tmp_path, model_name="internvl-2")("a") and "'internvl-2' is none of" in caplog.text
     assert Prompts(tmp_path, "idefics3", ONLY_PARTS, model_name="internvl2_5")("a") == "user: a;"
