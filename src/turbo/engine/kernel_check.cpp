@@ -32,6 +32,16 @@ std::vector<FormatUse> format_uses(const ModelSpec& spec, const Plan& plan) {
     use->reordered |= !projection.column_order.empty();
     use->tokens = std::max(use->tokens, tokens);
   };
+  if (const std::optional<VisionSpec>& vision = spec.vision) {
+    const int rows = plan.limits.tokens;
+    add({vision->patch_embedding, false, ""}, Output::store, rows);
+    for (const auto& [q, k, v, o, up, down] : vision->layers) {
+      for (const ProjectionSpec& stored : {q, k, v, o, down}) add(stored, Output::store, rows);
+      add(up, vision->tanh_gelu ? Output::gelu_tanh : Output::gelu, rows);
+    }
+    if (vision->projector.width > 0) add(vision->projector.up, Output::gelu, rows);
+    add(vision->projector.down, Output::logits, rows);
+  }
   const Output onto_residual = plan.tp == 1 ? Output::add : Output::store;
   for (auto [mixer, feed_forward] : spec.layers) {
     const auto& [width, gate, up, down, experts] = feed_forward;
@@ -102,6 +112,7 @@ void add_attention(std::vector<Case>& cases, const ModelSpec& spec, const Plan& 
       attention.rope_scale = spec.rope.scale == 1 ? 1 : 1.25f;
       attention.bits = plan.kv_bits;
       attention.gated = mixer.gate.has_value();
+      attention.multimodal = spec.rope.sections.any();
       cases.push_back(case_of(attention));
       if (plan.kv_bits == 16) return;
       // Only keys that every back end quantises alike allow a close comparison.
@@ -115,6 +126,20 @@ void add_attention(std::vector<Case>& cases, const ModelSpec& spec, const Plan& 
     add("prefill", {{55, 18}}, 0);
     if (mixer.window > 0) add("window", {{30, 1}, {0, 25}}, 17);
   }
+}
+
+// A tile of two tokens, and one head of attention, stand for all.
+void add_vision(std::vector<Case>& cases, const VisionSpec& spec) {
+  const PatchGrid grid{spec.merge, 2 * spec.merge, spec.merge, spec.by_columns, spec.class_token};
+  const int last_rows = grid.tile_rows() - 2;
+  cases.push_back(case_of(PatchesCase{grid, last_rows, 5, spec.patch, 3, spec.hidden}));
+  cases.push_back(case_of(AddAndNormCase{5, spec.hidden, !spec.rms_norm, spec.layer_scale}));
+  cases.push_back(case_of(
+      AddAndNormCase{2, spec.projector.norm_merged ? spec.merged_width() : spec.hidden, true, spec.layer_scale}));
+  if (const bool turns = !spec.rope_frequencies.empty(); turns || spec.qk_norm) {
+    cases.push_back(case_of(PatchRopeCase{grid, last_rows, 3, spec.heads, spec.head_dim(), spec.qk_norm, turns}));
+  }
+  cases.push_back(case_of(PatchAttentionCase{2, 19, 133, 1, spec.head_dim()}));
 }
 
 // One key head stands for all, with at most two of the value heads that share it.
@@ -146,6 +171,7 @@ std::vector<Case> start_up_cases(const ModelSpec& spec, const Plan& plan, Backen
     cases.push_back(case_of(ScaleCase{3, 257, false, true}));  // what the ranks have summed
     cases.push_back(case_of(ScaleCase{3, 257, true, false}));  // their logits
   }
+  if (spec.vision) add_vision(cases, *spec.vision);
   add_experts(cases, spec, plan);
   add_attention(cases, spec, plan);
   add_delta_net(cases, spec, plan);

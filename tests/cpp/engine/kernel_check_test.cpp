@@ -8,6 +8,7 @@
 #include "support/backends.h"
 #include "support/throws.h"
 #include "support/tiny_model.h"
+#include "support/tiny_vision.h"
 #include "support/wrong_kernel.h"
 #include "turbo/engine/team.h"
 
@@ -49,9 +50,10 @@ TEST_P(KernelCheck, APlantedWrongKernelIsCaughtAndNamedInEachOp) {
   spec.layers.push_back({DeltaNetSpec{{2, 2, 32, 32}, {}, {}, {}, {}, {}, {}, {}}, spec.layers[0].feed_forward});
   attention_of(spec.layers[0]).gate = attention_of(spec.layers[0]).q;
   spec.layers[1].feed_forward = {0, {}, {}, {}, ExpertsSpec{4, 2, 256, true, {kDense, false, ""}, kAwq, kAwq, {}}};
+  spec.vision = tiny_vision_spec(Tower::qwen);
   WrongKernel none{""};
   start(spec, none, 2);
-  ASSERT_EQ(none.ops_run.size(), std::variant_size_v<Op> - 4);  // all but a vision encoder's
+  ASSERT_EQ(none.ops_run.size(), std::variant_size_v<Op>);
   for (const std::string& op : none.ops_run) {
     WrongKernel wrong{op};
     const bool shared = op == "RopeAndCache" || op == "Attention";
@@ -118,6 +120,7 @@ TEST_P(KernelCheck, RightKernelsPassWhateverTheModel) {
     options.qk_norm = index % 4 < 2;
     ModelSpec spec = tiny_spec(options);
     if (index % 4 == 3) spec.layers[1].feed_forward.up.format = kDense;
+    if (index < 4) spec.vision = tiny_vision_spec(static_cast<Tower>(index));
     if (index % 3 == 2) spec.rope.scale = 1.1f;
     WrongKernel none{""};
     EXPECT_NO_THROW(start(spec, none)) << index;
