@@ -57,6 +57,7 @@ class WrongBackend : public Backend {
 
   std::string name() const override { return real_.name(); }
   int64_t free_bytes() override { return real_.free_bytes(); }
+  InputRounding input_rounding(const MatrixFormat& format) const override { return real_.input_rounding(format); }
   std::vector<std::string> variants(const Op& op) override { return real_.variants(op); }
 
  private:
