@@ -7,7 +7,8 @@ from support.ranks import FULL, ranks_on
 
 import turbo
 
-NAMES = ("qwen3", "qwen3-awq", "qwen3-gptq", "qwen3-ct", "qwen3-moe", "qwen3_5-awq")
+NAMES = ("qwen3", "qwen3-awq", "qwen3-gptq", "qwen3-ct", "qwen3-moe", "qwen3_5-awq", "internvl2")
+WITH_IMAGES = ("qwen3_5-awq", "internvl2")
 
 # Of a top-five logprob: three times what transformers itself shows in float16. The best two of a golden's step are
 # more than twice this apart, so rounding cannot swap them.
@@ -24,22 +25,42 @@ def test_greedy_answers_match_the_goldens(shared, device, name):
 @pytest.mark.parametrize("tp", [2, 4, pytest.param(8, marks=FULL)])
 @pytest.mark.parametrize("name", NAMES)
 def test_several_ranks_match_the_goldens(shared, device, name, tp, graphs):
-    if name in ("qwen3-ct", "qwen3-moe") and tp == 8:
+    if name in ("qwen3-ct", "qwen3-moe", "internvl2") and tp == 8:
         pytest.skip("it has four heads")
     if name == "qwen3_5-awq" and tp > 2:
         pytest.skip("its DeltaNet has six value heads")
     assert_matches_the_goldens(shared, name, **ranks_on(device, tp), cuda_graphs=graphs)
 
 
+@pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.ranks)])
+@pytest.mark.parametrize("name", WITH_IMAGES)
+def test_answers_about_images_match_the_goldens(shared, device, name, tp):
+    folder = shared / "checkpoints" / name
+    cases = [case for case in read_cases(folder) if "images" in case]
+    for part in (part for case in cases for message in case["messages"] for part in message["content"]):
+        if "image_url" in part:
+            part["image_url"]["url"] = str(folder / part["image_url"]["url"])
+    fields = {"session_len": 4096, "max_batch_size": 4, "cache_tokens": 8192, "max_prefill_token_num": 512}
+    with turbo.Engine(folder, **ranks_on(device, tp), **fields) as engine:
+        assert_answers(engine, [case["messages"] for case in cases], cases)
+
+
+def read_cases(folder):
+    return json.loads((folder / "golden.json").read_text())["cases"]
+
+
 def assert_matches_the_goldens(shared, name, device, **fields):
     folder = shared / "checkpoints" / name
-    cases = json.loads((folder / "golden.json").read_text())["cases"]
-    cases = [case for case in cases if "images" not in case]
-    prompts = [case["prompt_ids"] for case in cases]
-    with turbo.Engine(folder, device=device, session_len=512, max_batch_size=8, cache_tokens=5120, **fields) as engine:
-        responses = engine.infer(prompts, max_new_tokens=24, do_sample=False, logprobs=20)
+    cases = [case for case in read_cases(folder) if "images" not in case]
+    fields |= {"session_len": 512, "max_batch_size": 8, "cache_tokens": 5120}
+    with turbo.Engine(folder, device=device, **fields) as engine:
+        assert_answers(engine, [case["prompt_ids"] for case in cases], cases)
 
+
+def assert_answers(engine, prompts, cases):
+    responses = engine.infer(prompts, max_new_tokens=24, do_sample=False, logprobs=20)
     for case, response in zip(cases, responses, strict=True):
         assert response.token_ids == case["greedy_ids"], response.error_message
+        assert response.input_token_len == len(case["prompt_ids"])
         for logprobs, best in zip(response.logprobs, case["top_logprobs"], strict=True):
             assert {token: logprobs[token] for token, _ in best} == pytest.approx(dict(best), abs=TOLERANCE)
