@@ -73,6 +73,7 @@ class FaultyBackend : public Backend {
 
   std::string name() const override { return real_.name(); }
   int64_t free_bytes() override { return real_.free_bytes(); }
+  InputRounding input_rounding(const MatrixFormat& format) const override { return real_.input_rounding(format); }
 
  private:
   void on_prepare() override {
