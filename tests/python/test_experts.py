@@ -13,6 +13,7 @@ from support.engines import answer, random_prompt
 from support.experts import clear_cut, fused, quantized, write_experts, write_hybrid_experts
 from support.hybrids import round_delta_net_inputs
 from support.ranks import ranks_on
+from support.rounding import unrounded_logits
 
 import turbo
 from turbo import _core
@@ -37,7 +38,8 @@ def assert_agrees(checkpoint, device="cpu", tp=1, **fields):
     if device == "cuda":
         round_delta_net_inputs(oracle)
     ids, expected = clear_cut(oracle, 40)
-    found = logits(checkpoint.folder, ids, **ranks_on(device, tp), **fields)
+    fields |= ranks_on(device, tp)
+    found = unrounded_logits(lambda: logits(checkpoint.folder, ids, **fields), expected, checkpoint, device, fields)
     errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
     rounds_weights = device == "cuda" and ("quantization_config" in checkpoint.config or "quantize" in fields)
     assert errors.max() < (FLOAT16_QUANTISED if rounds_weights else FLOAT16)

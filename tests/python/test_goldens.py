@@ -2,12 +2,15 @@
 
 import json
 
+import numpy as np
 import pytest
 from support.ranks import FULL, ranks_on
+from support.rounding import golden_errors, unrounded
 
 import turbo
 
 NAMES = ("qwen3", "qwen3-awq", "qwen3-gptq", "qwen3-ct", "qwen3-moe", "qwen3_5-awq", "internvl2")
+FOUR_BITS = ("qwen3-awq", "qwen3-gptq", "qwen3-ct", "qwen3_5-awq")
 WITH_IMAGES = ("qwen3_5-awq", "internvl2")
 
 # Of a top-five logprob: three times what transformers itself shows in float16. The best two of a golden's step are
@@ -41,8 +44,19 @@ def test_answers_about_images_match_the_goldens(shared, device, name, tp):
         if "image_url" in part:
             part["image_url"]["url"] = str(folder / part["image_url"]["url"])
     fields = {"session_len": 4096, "max_batch_size": 4, "cache_tokens": 8192, "max_prefill_token_num": 512}
-    with turbo.Engine(folder, **ranks_on(device, tp), **fields) as engine:
+    with unrounded(name in FOUR_BITS), turbo.Engine(folder, **ranks_on(device, tp), **fields) as engine:
         assert_answers(engine, [case["messages"] for case in cases], cases)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_cpu_stays_close_when_it_rounds_activations(shared, name):
+    """The bounds are about twice what transformers shows with activations in int8, and in bfloat16."""
+    folder = shared / "checkpoints" / name
+    cases = [case for case in read_cases(folder) if "images" not in case]
+    with turbo.Engine(folder, device="cpu", session_len=512, max_batch_size=8, cache_tokens=5120) as engine:
+        replies = engine.infer([case["prompt_ids"] for case in cases], max_new_tokens=24, logprobs=20)
+    errors = golden_errors(replies, cases)
+    assert max(errors) < (0.4 if name in FOUR_BITS else 0.3) and np.mean(errors) < 0.08
 
 
 def read_cases(folder):
@@ -53,7 +67,7 @@ def assert_matches_the_goldens(shared, name, device, **fields):
     folder = shared / "checkpoints" / name
     cases = [case for case in read_cases(folder) if "images" not in case]
     fields |= {"session_len": 512, "max_batch_size": 8, "cache_tokens": 5120}
-    with turbo.Engine(folder, device=device, **fields) as engine:
+    with unrounded(name in FOUR_BITS), turbo.Engine(folder, device=device, **fields) as engine:
         assert_answers(engine, [case["prompt_ids"] for case in cases], cases)
 
 

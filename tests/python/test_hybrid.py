@@ -10,6 +10,7 @@ from support.engine_format import load
 from support.engines import answer, is_idle, random_prompt, replay
 from support.hybrids import PARTLY_AWQ, QWEN3_5, write_hybrid
 from support.ranks import ranks_on
+from support.rounding import unrounded_logits
 
 import turbo
 from turbo.convert.cli import main
@@ -41,7 +42,8 @@ def logits(model, device="cpu", **fields):
 
 
 def assert_agrees(checkpoint, device="cpu", **fields):
-    found, expected = logits(checkpoint.folder, device, **fields), checkpoint.logits(IDS)
+    expected = checkpoint.logits(IDS)
+    found = unrounded_logits(lambda: logits(checkpoint.folder, device, **fields), expected, checkpoint, device, fields)
     errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert np.sqrt(np.mean(errors**2)) < BOUNDS[device]
     # An allowance, not a derived bound: a few tokens magnify what was rounded before a DeltaNet layer, as

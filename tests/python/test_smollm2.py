@@ -7,6 +7,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 from support.agents import json_format, record, tool
 from support.engines import answer, log_softmax
+from support.rounding import unrounded
 
 from turbo import Engine
 
@@ -19,7 +20,9 @@ def engine():
         hf_hub_download(MODEL, "config.json")
     except OSError as problem:
         pytest.skip(f"{MODEL} is not cached and cannot be fetched: {problem}")
-    with Engine(MODEL, device="cpu", session_len=512) as engine:
+    with unrounded(four_bits=False):
+        engine = Engine(MODEL, device="cpu", session_len=512)
+    with engine:
         yield engine
 
 

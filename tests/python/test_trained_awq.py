@@ -8,6 +8,7 @@ import os
 import pytest
 from support.engine_format import load, meant_weights
 from support.engines import answer, log_softmax
+from support.rounding import unrounded
 
 from turbo import Engine
 
@@ -30,7 +31,7 @@ def test_it_answers_sensibly_and_as_transformers_does_on_the_same_weights(device
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER)
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
-    with Engine(FOLDER, device=device, session_len=256, max_batch_size=1) as engine:
+    with unrounded(), Engine(FOLDER, device=device, session_len=256, max_batch_size=1) as engine:
         reply = answer(engine, messages, max_new_tokens=32, logprobs=5)
         backend = engine.stats().backend
 

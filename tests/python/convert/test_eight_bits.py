@@ -12,6 +12,7 @@ from support.engine_format import assert_same_tensors, load, meant_weights
 from support.experts import clear_cut, quantized, write_experts
 from support.hybrids import write_hybrid
 from support.ranks import ranks_on
+from support.rounding import unrounded
 
 import turbo
 from turbo.convert.cli import main
@@ -89,7 +90,8 @@ def test_ranks_whose_heads_end_inside_a_group_agree_too(tmp_path, device, scheme
     checkpoint = write_checkpoint(
         tmp_path, "qwen3", quantization=SCHEMES[scheme], num_attention_heads=6, dtype="bfloat16"
     )
-    assert_agrees(checkpoint, **ranks_on(device, 2))
+    with unrounded(four_bits=False):
+        assert_agrees(checkpoint, **ranks_on(device, 2))
 
 
 def test_a_hybrid_in_fp8_agrees_too(tmp_path, device):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.checkpoints import ARCHITECTURES, TOKENS, Checkpoint, Quantization, write_checkpoint
 from support.engine_format import load, meant_weights
+from support.rounding import unrounded_logits
 
 import turbo
 from turbo.convert.cli import main
@@ -12,7 +13,7 @@ IDS = np.random.default_rng(0).integers(TOKENS, size=70).tolist()
 
 # The root mean square of the error, relative to the logits'. Each rounding of activations to fp16 adds an independent
 # error of 2^-10 / sqrt(12). Two layers and a head round about 16 times on a card, and the bound is twice the sum. The
-# CPU rounds only its KV cache.
+# CPU's portable kernels round only the KV cache.
 FLOAT16 = 2 * 16**0.5 * 2**-10 / 12**0.5
 # A card also rounds quantised weights to fp16: each of the 16 matrices' scales, and then their products.
 FLOAT16_QUANTISED = FLOAT16 * ((16 + 2 * 16) / 16) ** 0.5
@@ -25,7 +26,8 @@ def logits(model, device="cpu", **fields):
 
 
 def assert_agrees(checkpoint, device="cpu", on_a_card=FLOAT16, **fields):
-    found, expected = logits(checkpoint.folder, device, **fields), checkpoint.logits(IDS)
+    expected = checkpoint.logits(IDS)
+    found = unrounded_logits(lambda: logits(checkpoint.folder, device, **fields), expected, checkpoint, device, fields)
     assert found.shape == expected.shape
     errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert errors.max() < (FLOAT16 if device == "cpu" else on_a_card)

@@ -17,15 +17,16 @@ def unrounded(four_bits=True):
 
 def unrounded_logits(compute, expected, checkpoint, device, fields):
     """The logits that `compute` gives without that rounding. If there may be any, it is first held to its bound."""
-    config = checkpoint.config
+    config = json.loads((checkpoint.folder / "config.json").read_text())
     text, scheme = config.get("text_config", config), config.get("quantization_config")
     four_bits = fields.get("quantize") == "int4" or bool(scheme and scheme["quant_method"] != "fp8")
     if device != "cpu" or not (four_bits or "bfloat16" in json.dumps(config)):
         return compute()
-    # A layer has four products in a row, and their errors are independent. The bound is twice the sum. A router or a
-    # DeltaNet layer magnifies the error of a few tokens, so it is for nine in ten.
+    # A layer has four products in a row, and their errors are independent. DeltaNet multiplies five outputs of one
+    # together, which makes eight. The bound is twice the sum, and is for nine tokens in ten: a few magnify their error.
+    roundings = (8 if "linear_key_head_dim" in text else 4) * text["num_hidden_layers"] + 1
     errors = np.linalg.norm(compute() - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    bound = 2 * (4 * text["num_hidden_layers"] + 1) ** 0.5 * (INT8 if four_bits else BFLOAT16)
+    bound = 2 * roundings**0.5 * (INT8 if four_bits else BFLOAT16)
     assert np.quantile(errors, 0.9) < bound
     with unrounded(four_bits):
         return compute()

@@ -31,4 +31,5 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   turbo_cpu_kernels(avx512bw SOURCES kernels/*.cpp kernels/rounded/integers.cpp FLAGS ${avx512})
   # Each extension replaces only the products that use it.
   turbo_cpu_kernels(avx512vnni SOURCES kernels/rounded/integers.cpp FLAGS ${avx512} -mavx512vnni)
+  turbo_cpu_kernels(avx512bf16 SOURCES kernels/rounded/bf16.cpp FLAGS ${avx512} -mavx512bf16)
 endif()

@@ -56,7 +56,8 @@ int use_up_to([[maybe_unused]] int cap, Kernels& kernels) {
   avx512vnni::use_integers(kernels);
 #endif
 #ifdef TURBO_HAS_AVX512BF16
-  if (__builtin_cpu_supports("avx512bf16")) avx512bf16::use_bf16(kernels);
+  // Intel's server cores have the instruction too, but run it slower than the two multiply-adds that it replaces.
+  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) avx512bf16::use_bf16(kernels);
 #endif
   return level;
 }

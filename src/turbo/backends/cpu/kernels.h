@@ -122,7 +122,7 @@ struct Kernels {
   void (*sigmoid_gate)(const float* gate, float* x, int64_t count);
 };
 
-// The values of TURBO_ISA. The last adds VNNI, and BF16 where it is present.
+// The values of TURBO_ISA. The last adds VNNI, and BF16 where it pays.
 inline constexpr const char* kInstructionSets[] = {"scalar", "avx2", "avx512bw", "avx512"};
 
 // The best that this processor runs, up to `cap`: a value of TURBO_ISA, which may be null or empty.

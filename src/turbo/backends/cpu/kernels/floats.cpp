@@ -8,6 +8,7 @@ namespace {
 struct Bf16 : Format {
   static constexpr int kUnitBytes = 4, kUnitSteps = 2;
   TURBO_INLINE Floats decode(const uint8_t* units, int step) const {
+    asm volatile("" : "+r"(units));  // each step loads the pair anew: there is no register to keep it in
     const Words pair = load<Words>(units);
     return from_bits(step == 0 ? pair << 16 : pair & 0xffff0000);
   }
@@ -96,8 +97,8 @@ void use_floats(Kernels& kernels) {
   kernels.fp8 = kProduct<Fp8>;
   if constexpr (kLanes == 4) {
     kernels.int8 = kProduct<Integers<8>>;
+    kernels.int4 = kProduct<Integers<4>>;
   }
-  kernels.int4 = kProduct<Integers<4>>;
 }
 
 }  // namespace turbo::cpu::TURBO_KERNEL_ISA

@@ -150,6 +150,9 @@ constexpr Product product(InputRounding rounding) {
 
 }  // namespace
 
-void use_integers(Kernels& kernels) { kernels.int8 = product<int16_t>(InputRounding::int16); }
+void use_integers(Kernels& kernels) {
+  kernels.int8 = product<int16_t>(InputRounding::int16);
+  kernels.int4 = product<int8_t>(InputRounding::int8);
+}
 
 }  // namespace turbo::cpu::TURBO_KERNEL_ISA
