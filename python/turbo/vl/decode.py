@@ -136,11 +136,11 @@ def _flattened(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = image if image.mode == "RGBA" else image.convert("RGBA")
         alpha = image.getchannel("A")
-    picture = _in_srgb(image, profile)
-    if alpha is None or alpha.getextrema() == (255, 255):
-        return picture
+    image = _in_srgb(image, profile)
+    if alpha is None:
+        return image if image.mode == "RGB" else image.convert("RGB")
     page = Image.new("RGB", image.size, "white")
-    page.paste(picture, mask=alpha)
+    page.paste(image, mask=alpha)
     return page
 
 
@@ -172,4 +172,4 @@ def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
                 if (mode == "CMYK") == (image.mode == "CMYK") and (mode != "L" or image.mode == "L"):
                     transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
                     return transform.apply(image if image.mode == mode else image.convert(mode))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    return image

@@ -67,6 +67,16 @@ def test_a_chat_keeps_its_images_and_encodes_each_once(pipe):
     assert outcome(session.response) == outcome(pipe(messages, SHORT))
 
 
+def test_a_hybrid_resumes_from_its_snapshots_past_images(tmp_path):
+    folder, large = write_qwen_vl(tmp_path).folder, picture(256, 256)
+    first = question(large, text="Look." * 30)
+    prompts = [first, [*first, {"role": "assistant", "content": "Yes"}, *question(large, FIRST)], question(large)]
+    with turbo.Engine(folder, **SMALL) as engine, turbo.Engine(folder, enable_prefix_caching=False, **SMALL) as plain:
+        replies = [answer(engine, prompt, gen_config=SHORT) for prompt in prompts]
+        assert list(map(outcome, replies)) == list(map(outcome, plain.infer(prompts, SHORT)))
+    assert [reply.cached_tokens for reply in replies] == [0, 192, 64]
+
+
 def test_cancelling_a_stream_stops_its_download(pipe):
     async def leave(host):
         task = asyncio.ensure_future(anext(pipe._engine.astream_infer(question(host.url + "/slow"))))
