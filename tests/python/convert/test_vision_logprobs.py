@@ -9,6 +9,7 @@ from support.checkpoints import END_OF_TURN, Quantization, edit_json
 from support.engines import answer
 from support.experts import write_hybrid_experts
 from support.ranks import ranks_on
+from support.rounding import unrounded
 from support.vision_models import (
     INTERN_VIT_6B,
     WRITERS,
@@ -74,10 +75,9 @@ def test_each_familys_options(tmp_path, write, options):
     assert_agrees(write(tmp_path, **options))
 
 
-def test_internvl_in_awq_as_it_is_published(tmp_path, monkeypatch):
+def test_internvl_in_awq_as_it_is_published(tmp_path):
     """Its scheme lies in llm_config and names no dense module, and its weights are pickled."""
     torch = pytest.importorskip("torch")
-    monkeypatch.setenv("TURBO_ISA", "scalar")  # which does not round activations to 8 bits
     checkpoint = write_internvl(tmp_path, quantization=Quantization("awq", 128))
     config = json.loads((tmp_path / "config.json").read_text())["llm_config"]
     del config["quantization_config"]["modules_to_not_convert"]
@@ -87,7 +87,8 @@ def test_internvl_in_awq_as_it_is_published(tmp_path, monkeypatch):
     }
     torch.save(tensors, tmp_path / "pytorch_model.bin")
     (tmp_path / "model.safetensors").unlink()
-    assert_agrees(checkpoint, model_format="awq")
+    with unrounded():
+        assert_agrees(checkpoint, model_format="awq")
 
 
 def test_internvl_stops_at_the_end_of_a_turn_that_no_file_names(tmp_path):
