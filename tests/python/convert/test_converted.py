@@ -1,7 +1,8 @@
 """Every release opens what an earlier one converted.
 
-version1/ holds models of every kind, as the first release wrote them, and transformers' logits for the last
-token of a prompt. Never regenerate them: a new format version gets a new folder.
+version1/ holds models of every kind, each as the first release that knew its kind wrote it, and transformers' logits
+for the last token of a prompt, or its best logprobs after a question about picture.png.
+Never regenerate them: a new format version gets a new folder.
 """
 
 import json
@@ -12,6 +13,8 @@ import numpy as np
 import pytest
 from support.checkpoints import edit_json, edit_tensors
 from support.engine_format import load
+from support.engines import answer
+from support.vision_models import question
 
 import turbo
 
@@ -30,6 +33,20 @@ def test_version_1_still_gives_its_logits(name):
         found = engine.logits(expected["prompt_ids"])[-1]
     # The bound leaves a later release room to round activations to int8.
     assert np.linalg.norm(found - expected[name]) < 0.044 * np.linalg.norm(expected[name])
+
+
+@pytest.mark.parametrize("name", ["internvl", "qwen_vl", "smolvlm"])
+def test_version_1_still_gives_its_logprobs_for_a_picture(name):
+    expected = dict(json.loads((VERSION1 / "expected_for_picture.json").read_text())[name])
+    with turbo.Engine(VERSION1 / name, device="cpu") as engine:
+        (found,) = answer(engine, question(str(VERSION1 / "picture.png")), max_new_tokens=1, logprobs=20).logprobs
+    assert {token: found[token] for token in expected} == pytest.approx(expected, abs=0.01)
+
+
+def test_version_1_still_gives_its_head_for_drafts():
+    spec, arrays = load(VERSION1 / "qwen_vl", mtp=True)
+    assert (spec.mtp.layer, spec.mtp.head.bits) == (spec.layers[-1], 4)
+    assert np.array_equal(arrays["mtp.layer.attention.gate.weight"], arrays["layers.1.attention.gate.weight"])
 
 
 def test_a_newer_version_is_refused_with_the_remedy(folder):
