@@ -37,6 +37,10 @@ void add_lengths(std::vector<AttentionCase>& cases) {
   AttentionCase crowd{"decode_of_70_sequences", 4, 2, 64, {}};
   for (int i = 0; i < 70; ++i) crowd.turns.push_back(i % 9 == 8 ? kPad : Turn{i * 37 % 150, 1});
   cases.push_back(crowd);
+  // More tiles of rows than a card has multiprocessors, some of them empty.
+  AttentionCase prompts{"prefill_of_30_sequences", 16, 8, 8, {}};
+  for (int i = 0; i < 30; ++i) prompts.turns.push_back({i % 10 == 3 ? 130 : i % 3, 2 + i * 7 % 12});
+  cases.push_back(prompts);
   cases.push_back({"decode_at_position_40000", 2, 1, 64, {{40000, 1}}});
 }
 

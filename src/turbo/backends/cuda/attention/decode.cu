@@ -2,8 +2,11 @@
 // through one split of one sequence's keys. It turns its own queries, and caches the new keys and values if they are in
 // its split. Then its warps work alone, from global memory straight to their MMAs, and merge at the end. The last block
 // of a sequence to finish merges the splits.
+//
+// No kernel overlaps BeginStep, so a block that starts early finds its work and its angles before qkv is ready.
 #include <algorithm>
 
+#include "turbo/backends/cuda/attention/decode_plan.h"
 #include "turbo/backends/cuda/attention/merge.cuh"
 #include "turbo/backends/cuda/attention/phases.cuh"
 #include "turbo/backends/cuda/attention/readers.cuh"
@@ -21,13 +24,15 @@ struct Decode {
   const BatchSequence* sequences;
   const int32_t* tables;
   int sequence_count;
-  int group;              // query heads for each KV head
-  int shares;             // the batch's keys are cut into about this many splits
+  int group;  // query heads for each KV head
+  DecodePlan plan;
   Partials<kDim> splits;  // [KV heads][row tiles][gridDim.z]
   int* arrivals;          // likewise; a sequence uses that of its first split
 };
 
-// A step is the DecodeTuning::kKeys keys that a warp takes at a time.
+template <int kDim>
+inline constexpr int kStepKeys = step_keys(kArch, kDim);
+
 struct Steps {
   int first;
   int count;
@@ -35,7 +40,7 @@ struct Steps {
 
 template <int kDim>
 __device__ Steps steps_of(const BatchSequence& sequence, const Scoring& scoring) {
-  constexpr unsigned kKeys = DecodeTuning<kDim>::kKeys;
+  constexpr unsigned kKeys = kStepKeys<kDim>;
   if (sequence.slot == kPadding) return {0, 0};
   const int first = scoring.first_key(sequence.start) / kKeys;
   return {first, int(ceil_div(unsigned(sequence.start + sequence.token_count), kKeys)) - first};
@@ -47,15 +52,13 @@ struct Split {
   int count;  // 0 if this block has no work
 };
 
-// Gives each sequence splits in proportion to its length, at most `shares + sequence_count - 1` in all, and returns the
-// blockIdx.z-th. Each warp works that out for itself, with a lane to a sequence.
+// The blockIdx.z-th split. Each warp works that out for itself, with a lane to a sequence.
 template <int kDim, int kBits>
 __device__ Split find_split(const Decode<kDim, kBits>& op) {
-  constexpr int kKeys = DecodeTuning<kDim>::kKeys;
   const auto sequence_at = [&](int index) {
-    BatchSequence sequence = op.sequences[min(index, op.sequence_count - 1)];
-    if (index >= op.sequence_count) sequence.slot = kPadding;
-    return sequence;
+    const BatchSequence& entry = op.sequences[min(index, op.sequence_count - 1)];
+    return BatchSequence{index < op.sequence_count ? __ldcg(&entry.slot) : kPadding, __ldcg(&entry.first_token),
+                         __ldcg(&entry.token_count), __ldcg(&entry.start), __ldcg(&entry.first_page)};
   };
   const int lanes = min(op.sequence_count, kWarp);
 
@@ -70,12 +73,8 @@ __device__ Split find_split(const Decode<kDim, kBits>& op) {
 
   int wanted = blockIdx.z;
   for (int first = 0;;) {
-    const unsigned steps = steps_of<kDim>(mine, op.scoring).count;
-    int count = first + lane_id() < op.sequence_count;
-    if (steps > kMostUnsplitKeys / kKeys) {
-      const unsigned span = max(ceil_div(unsigned(total), op.shares), kLeastSplitKeys / kKeys);
-      count = min(ceil_div(steps, span), kMostSplits);
-    }
+    const int count =
+        first + lane_id() < op.sequence_count ? op.plan.splits_of(steps_of<kDim>(mine, op.scoring).count, total) : 0;
     int end = count;
 #pragma unroll 1
     for (int distance = 1; distance < lanes; distance *= 2) {
@@ -110,7 +109,7 @@ struct DecodeShared {
 template <int kDim, int kBits>
 __device__ void prefetch(const Chunk* keys) {
   constexpr int kLine = 128 / sizeof(Chunk);
-  constexpr int kChunks = kKeysToValues<kDim, kBits> * DecodeTuning<kDim>::kKeys / kPageTokens;
+  constexpr int kChunks = kKeysToValues<kDim, kBits> * kStepKeys<kDim> / kPageTokens;
   const Chunk* run = keys + lane_id() % 2 * kKeysToValues<kDim, kBits>;
 #pragma unroll
   for (int first = 0; first < kChunks; first += kLine * kWarp / 2) {
@@ -120,39 +119,42 @@ __device__ void prefetch(const Chunk* keys) {
 }
 
 // Stages the block's queries, and caches the keys and values of `new_tokens`. Several blocks may write the same bytes.
-template <int kDim, int kBits>
+// Each warp calls `begin` once, before its first read of qkv.
+template <int kDim, int kBits, class Begin>
 __device__ void prepare(const Rope<kDim, kBits>& rope, const Rows& rows, int first_token, int new_tokens,
-                        DecodeShared<kDim>& shared) {
+                        DecodeShared<kDim>& shared, Begin begin) {
   constexpr int kLanes = Rope<kDim, kBits>::kLanes;
-  const int chunk = rope.chunk(), jobs = rows.count + 2 * new_tokens;
+  const int chunk = rope.chunk(), teams = blockDim.x / kLanes, jobs = rows.count + 2 * new_tokens;
   const auto stage = [&](int row, const Chunk& query) {
     store_query(shared.queries[chunk / kRowChunks], row, chunk % kRowChunks, query);
   };
+  int own = threadIdx.x / kLanes;
 #pragma unroll 1
-  for (int first = threadIdx.x / kWarp * (kWarp / kLanes); first < jobs; first += blockDim.x / kLanes) {
+  for (int row = rows.count + own; row < kSlabRows; row += teams) stage(row, {});
+#pragma unroll 1
+  do {
     // Teams past the end repeat the last job, so that the warp stays whole.
-    const int own = first + lane_id() / kLanes, job = min(own, jobs - 1), cached = job - rows.count;
+    const int job = min(own, jobs - 1), cached = job - rows.count;
     const Head head = cached < 0
                           ? rows.head_of(job)
                           : Head{first_token + cached / 2, rope.heads + cached % 2 * rope.kv_heads + rows.kv_head};
-    const int cache_row = rope.cache_rows[head.token];
-    const auto input = rope.load(head);
+    const int cache_row = rope.cache_row(head.token);
+    const auto norm = rope.norm(head.index);
+    const auto turn = rope.turn(head.token);
+    if (own < teams) begin();
     const Chunk query =
-        rope.apply(head.index, input, rope.turn(head.token), cache_row, shared.exchanges[threadIdx.x / kWarp]);
+        rope.apply(head.index, rope.load(head), norm, turn, cache_row, shared.exchanges[threadIdx.x / kWarp]);
     if (own < rows.count) stage(own, query);
-  }
-#pragma unroll 1
-  for (int row = rows.count + threadIdx.x / kLanes; row < kSlabRows; row += blockDim.x / kLanes) stage(row, {});
+  } while (__any_sync(kAllLanes, (own += teams) < jobs));
 }
 
 // One step. Its slabs of keys and then of values pass through a ring of registers, which usually holds them all.
 template <int kDim, int kBits>
 __device__ void attend(RowTile<kDim>& tile, const DecodeShared<kDim>& shared, const Chunk* keys, int first_key, int end,
                        const Scoring& scoring) {
-  using Tuning = DecodeTuning<kDim>;
   using Reader = SlabReader<kBits>;
-  constexpr int kKeyTiles = Tuning::kKeys / kSlabRows, kDimSlabs = kDim / kSlabDims, kSlabs = kKeyTiles * kDimSlabs;
-  constexpr int kRing = std::min<int>(2 * kSlabs, Tuning::kRegisters * sizeof(uint32_t) / sizeof(Slab));
+  constexpr int kKeyTiles = kStepKeys<kDim> / kSlabRows, kDimSlabs = kDim / kSlabDims, kSlabs = kKeyTiles * kDimSlabs;
+  constexpr int kRing = std::min<int>(2 * kSlabs, ring_registers(kDim) * sizeof(uint32_t) / sizeof(Slab));
 
   typename Reader::Loaded ring[kRing];
   const auto written_in = [&](int slab) { return end - first_key - slab / kDimSlabs * kSlabRows; };
@@ -175,7 +177,7 @@ __device__ void attend(RowTile<kDim>& tile, const DecodeShared<kDim>& shared, co
   }
 
   Weights weights[kKeyTiles];
-  const bool masked = scoring.masks(shared.rows.first_position, end - 1, first_key, Tuning::kKeys);
+  const bool masked = scoring.masks(shared.rows.first_position, end - 1, first_key, kStepKeys<kDim>);
   tile.weigh(scores, weights, scoring, first_key, masked, [&](int r) { return shared.rows.position_of(row_of(r)); });
 
 #pragma unroll
@@ -198,7 +200,7 @@ __device__ void merge_and_write(const Decode<kDim, kBits>& op, const DecodeShare
   float values[kChunkDims];
 #pragma unroll 1
   for (unsigned item = threadIdx.x; item < end; item += blockDim.x) {
-    const Softmax state = of_warps.template merge<kLeastDecodeWarps>(blockDim.x / kWarp, min(item, items - 1), values);
+    const Softmax state = of_warps.template merge<kWarpsInFlight>(blockDim.x / kWarp, min(item, items - 1), values);
     if (shared.splits == 1) {
       op.output.template write<kBits>(shared.rows, item / kRowItems, item % kRowItems, pack(values));
     } else if (item < items) {
@@ -217,45 +219,48 @@ __device__ void merge_and_write(const Decode<kDim, kBits>& op, const DecodeShare
 // The grid is [splits of all sequences][KV heads][row tiles]. Row tiles run together, so they share their keys in L2.
 template <int kDim, int kBits>
 __global__ void __launch_bounds__(kDecodeWarps* kWarp, 1) decode_attention(const Decode<kDim, kBits> op) {
-  constexpr int kKeys = DecodeTuning<kDim>::kKeys;
+  constexpr int kKeys = kStepKeys<kDim>;
   extern __shared__ Chunk memory[];
   auto& shared = *reinterpret_cast<DecodeShared<kDim>*>(memory);
   const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp, kv_head = blockIdx.y;
-  await_inputs();
 
   const Split split = find_split(op);
   const BatchSequence& sequence = split.sequence;
-  const Rows rows(sequence, kv_head, op.group, blockIdx.x * op.splits.rows, op.splits.rows);
-  if (split.count == 0 || rows.count <= 0) return;
+  const Rows rows(sequence, kv_head, op.group, blockIdx.x * op.plan.rows, op.plan.rows);
+  if (split.count == 0 || rows.count <= 0) return;  // the first block always stays to await its inputs
   if (threadIdx.x == 0) shared.rows = rows, shared.split = split.index, shared.splits = split.count;
 
   // The warps of all a sequence's splits take its steps in turn.
   const Steps steps = steps_of<kDim>(sequence, op.scoring);
-  const int stride = warps * split.count * kKeys, end = steps.count > 0 ? sequence.start + sequence.token_count : 0;
+  const int end = steps.count > 0 ? sequence.start + sequence.token_count : 0;
   int key = (steps.first + warp * split.count + split.index) * kKeys;
   const auto page_of = [&](const Rows& rows, int key) {
-    return key < end ? op.tables[rows.first_page + unsigned(key) / kPageTokens] : 0;
+    return key < end ? __ldcg(op.tables + rows.first_page + unsigned(key) / kPageTokens) : 0;
   };
   const auto keys_at = [&](int page, unsigned key) {
     return op.rope.pages.template keys<kBits>(page, kv_head, key % kPageTokens);
   };
   int page = page_of(rows, key);
-  if (key < end) prefetch<kDim, kBits>(keys_at(page, key));
 
   const auto reads = [&](unsigned position) { return (position / kKeys - steps.first) % split.count == split.index; };
   const bool caches = reads(sequence.start) || reads(end - 1);
-  prepare(op.rope, rows, sequence.first_token, caches ? sequence.token_count : 0, shared);
+  prepare(op.rope, rows, sequence.first_token, caches ? sequence.token_count : 0, shared, [&] {
+    if (key < end) prefetch<kDim, kBits>(keys_at(page, key));
+    await_inputs();
+  });
   __syncthreads();
 
   RowTile<kDim> tile;
 #pragma unroll 1
-  for (; key < end; key += stride) {
+  while (key < end) {
     const Chunk* keys = keys_at(page, key);
-    page = page_of(shared.rows, key + stride);
+    const auto next_key = [&] { return key + warps * shared.splits * kKeys; };
+    page = page_of(shared.rows, next_key());
     attend<kDim, kBits>(tile, shared, keys, key, end, op.scoring);
+    key = next_key();
   }
 
-  const Partials<kDim> of_warps(&shared + 1, warps, op.splits.rows);
+  const Partials<kDim> of_warps(&shared + 1, warps, op.plan.rows);
   of_warps.from(warp).store(tile);
   __syncthreads();
   merge_and_write(op, shared, of_warps);
@@ -263,35 +268,24 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp, 1) decode_attention(const
 
 template <int kDim, int kBits>
 void launch_decode(const Attention& op, const Launcher& launcher) {
-  const int sequences = op.batch.decoding, group = op.heads / op.cache.kv_heads;
-  const int row_tiles = ceil_div(op.batch.width * group, kSlabRows), rows = ceil_div(op.batch.width * group, row_tiles);
-  const int blocks_per_split = row_tiles * op.cache.kv_heads;
-
-  const auto shared_bytes = [&](int warps) {
-    return int64_t{sizeof(DecodeShared<kDim>)} + warps * Partials<kDim>::bytes(rows);
-  };
-  const bool small_batch = int64_t{kSplitsPerSequence} * sequences * blocks_per_split <= launcher.multiprocessors;
-  int warps = small_batch ? kDecodeWarps : kLeastDecodeWarps;
-  while (shared_bytes(warps) > kMaxSharedBytes) warps /= 2;
-
-  // With no room for more splits than sequences there is one share, which splits nothing and touches no scratch.
-  const int64_t resident = launcher.multiprocessors * (kDecodeWarps / warps) / blocks_per_split;
-  const int64_t wanted = std::clamp<int64_t>(resident, kSplitsPerSequence * sequences, kMostSplits * sequences);
-  const int64_t room = std::min<int64_t>(launcher.scratch_bytes / Partials<kDim>::bytes(rows), kCounters);
-  const int splits = std::max<int64_t>(sequences, std::min(wanted, room / blocks_per_split));
-
-  const Decode<kDim, kBits> decode{Rope<kDim, kBits>(op),
-                                   Output(op.out, op.gate, op.cache.head_dim),
-                                   Scoring(op.scale, op.window),
-                                   op.batch.sequences.as<BatchSequence>(),
-                                   op.batch.pages.as<int32_t>(),
-                                   sequences,
-                                   group,
-                                   splits - sequences + 1,
-                                   Partials<kDim>(launcher.scratch, int64_t{splits} * blocks_per_split, rows),
-                                   launcher.counters};
-  launcher.early("decode attention", decode_attention<kDim, kBits>, dim3(row_tiles, op.cache.kv_heads, splits),
-                 warps * kWarp, shared_bytes(warps), decode);
+  const int sequences = op.batch.decoding, kv_heads = op.cache.kv_heads, group = op.heads / kv_heads;
+  constexpr int kFixedBytes = sizeof(DecodeShared<kDim>);
+  const DecodePlan plan(
+      {sequences, op.batch.width * group, kv_heads, kDim},
+      {kArch, launcher.multiprocessors, kMaxSharedBytes - kFixedBytes, launcher.scratch_bytes, kCounters});
+  const Decode<kDim, kBits> decode{
+      Rope<kDim, kBits>(op),
+      Output(op.out, op.gate, op.cache.head_dim),
+      Scoring(op.scale, op.window),
+      op.batch.sequences.as<BatchSequence>(),
+      op.batch.pages.as<int32_t>(),
+      sequences,
+      group,
+      plan,
+      Partials<kDim>(launcher.scratch, int64_t{plan.splits} * plan.row_tiles * kv_heads, plan.rows),
+      launcher.counters};
+  launcher.early("decode attention", decode_attention<kDim, kBits>, dim3(plan.row_tiles, kv_heads, plan.splits),
+                 plan.warps * kWarp, kFixedBytes + plan.warps * plan.rows * partial_bytes(kDim), decode);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // The results of several warps, or of several blocks, over different keys, and how they become one.
 #pragma once
 
+#include "turbo/backends/cuda/attention/decode_plan.h"
 #include "turbo/backends/cuda/attention/softmax.cuh"
 
 namespace turbo::cuda::attention {
@@ -10,8 +11,7 @@ namespace turbo::cuda::attention {
 template <int kDim>
 struct Partials {
   static constexpr int kRowItems = kDim / kChunkDims;
-
-  static constexpr int64_t bytes(int rows) { return rows * (kRowItems * sizeof(Chunk) + sizeof(Softmax)); }
+  static_assert(kRowItems * sizeof(Chunk) + sizeof(Softmax) == partial_bytes(kDim));
 
   __host__ __device__ Partials(void* memory, int64_t count, int rows)
       : items(static_cast<Chunk*>(memory)),

@@ -8,12 +8,12 @@ namespace attention {
 namespace {
 
 using Narrow = Patches<64>;
-using Middle = Patches<96>;
+using Middle = Patches<kArch == 90 ? 80 : 96>;  // for heads of 72: only wgmma can take half a slab
 using Wide = Patches<kMaxPatchHeadDim>;
 
 void launch_patches(const PatchAttention& op, const Launcher& launcher) {
   const int head_dim = op.queries.columns / op.heads;
-  const auto launch = [&](const auto& problem) { flash::launch("PatchAttention", problem, launcher); };
+  const auto launch = [&](auto problem) { Flash<decltype(problem)>::launch("PatchAttention", problem, launcher); };
   if (head_dim <= Narrow::kDim) return launch(Narrow(op, head_dim));
   if (head_dim <= Middle::kDim) return launch(Middle(op, head_dim));
   launch(Wide(op, head_dim));
@@ -22,9 +22,9 @@ void launch_patches(const PatchAttention& op, const Launcher& launcher) {
 }  // namespace
 
 void load_patch_kernels() {
-  flash::load<Narrow>();
-  flash::load<Middle>();
-  flash::load<Wide>();
+  Flash<Narrow>::load();
+  Flash<Middle>::load();
+  Flash<Wide>::load();
 }
 
 }  // namespace attention

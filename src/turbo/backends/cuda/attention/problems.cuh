@@ -18,7 +18,7 @@ class Prompts {
 
   struct Run {
     __device__ bool holds(unsigned, unsigned) const { return true; }
-    __device__ const Chunk* at(unsigned slab, unsigned place) const { return first + (slab * kSlabChunks + place); }
+    __device__ const Chunk* at(unsigned slab, unsigned place) const { return first + place + slab * kSlabChunks; }
 
     const Chunk* first;
   };
@@ -37,14 +37,14 @@ class Prompts {
         group_(op.heads / op.cache.kv_heads) {}
 
   template <int kRows>
-  __host__ __device__ int tiles() const {
+  int tiles() const {
     return first_tile<kRows>(sequence_count_, tokens_) * kv_heads_;
   }
 
-  // Tiles are ordered [the last and longest first][KV heads].
+  // Tiles are ordered [rows][KV heads]. Later rows see more keys, so kernels start from the last.
   template <int kRows>
-  __device__ Rows find_rows(int index) const {
-    const int tile = (tiles<kRows>() - 1 - index) / kv_heads_;
+  __device__ Rows find_rows(unsigned index) const {
+    const int tile = index / kv_heads_;
     int owner = first_sequence_;
 #pragma unroll 1
     for (int first = owner + 1; first < sequence_count_; first += kWarp) {
@@ -122,7 +122,7 @@ class Patches {
         key_count_(op.keys.rows / op.tiles) {}
 
   template <int kRows>
-  __host__ __device__ int tiles() const {
+  int tiles() const {
     return pictures_ * heads_ * ceil_div(query_count_, kRows);
   }
 

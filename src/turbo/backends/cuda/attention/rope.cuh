@@ -26,9 +26,8 @@ class Rope {
  public:
   static constexpr int kLanes = kDim / kChunkDims;
 
-  // A lane's chunk of a head of qkv, as it came, and its norm's weights.
-  struct Input {
-    Chunk halves;
+  // A lane's weights of a head's norm.
+  struct Norm {
     float4 weights[2];
   };
 
@@ -42,12 +41,12 @@ class Rope {
       : heads(op.heads),
         kv_heads(op.cache.kv_heads),
         pages(op.cache),
-        cache_rows(op.batch.cache_rows.as<int32_t>()),
         qkv_(op.qkv, op.cache.head_dim),
         q_norm_(op.q_norm.as<float4>()),
         k_norm_(op.k_norm.as<float4>()),
         frequencies_(op.frequencies.as<float>()),
         positions_(op.batch.positions.as<int32_t>()),
+        cache_rows_(op.batch.cache_rows.as<int32_t>()),
         shifts_(op.batch.rope_shifts.as<int32_t>()),
         sections_(op.sections),
         pairs_(op.frequencies.columns),
@@ -57,19 +56,19 @@ class Rope {
 
   static __device__ int chunk() { return threadIdx.x % kLanes; }
 
-  __device__ Input load(Head head) const {
-    Input input{{}, {{1, 1, 1, 1}, {1, 1, 1, 1}}};
-    if (chunk() >= qkv_.chunks) return input;
-    input.halves = qkv_[head][chunk()];
-    if (const float4* norm = norm_of(head.index)) {
-      input.weights[0] = norm[2 * chunk()];
-      input.weights[1] = norm[2 * chunk() + 1];
-    }
-    return input;
+  __device__ Chunk load(Head head) const { return chunk() < qkv_.chunks ? qkv_[head][chunk()] : Chunk{}; }
+
+  // These three read only weights and BeginStep's tables, so they may come before await_inputs.
+  __device__ int cache_row(int token) const { return __ldcg(cache_rows_ + token); }
+
+  __device__ Norm norm(int head) const {
+    const float4* weights = norm_of(head);
+    if (!weights || chunk() >= qkv_.chunks) return {{{1, 1, 1, 1}, {1, 1, 1, 1}}};
+    return {{weights[2 * chunk()], weights[2 * chunk() + 1]}};
   }
 
   __device__ Turn turn(int token) const {
-    const int position = positions_[token];
+    const int position = __ldcg(positions_ + token);
     int shifts[kRopeAxes] = {};
     float frequencies[kChunkDims];
 #pragma unroll
@@ -77,7 +76,7 @@ class Rope {
     float positions[kChunkDims];
     if (shifts_) {
 #pragma unroll
-      for (int axis = 0; axis < kRopeAxes; ++axis) shifts[axis] = shifts_[token * kRopeAxes + axis];
+      for (int axis = 0; axis < kRopeAxes; ++axis) shifts[axis] = __ldcg(shifts_ + token * kRopeAxes + axis);
 #pragma unroll
       for (int i = 0; i < kChunkDims; ++i) {
         const int axis = sections_.axis(pair(i));
@@ -98,11 +97,12 @@ class Rope {
   }
 
   // Returns a query. A key or a value goes to `cache_row`, unless that is kPadding. Whole warps call this.
-  __device__ Chunk apply(int head, const Input& input, const Turn& turn, int cache_row, RopeExchange& exchange) const {
+  __device__ Chunk apply(int head, const Chunk& input, const Norm& norm, const Turn& turn, int cache_row,
+                         RopeExchange& exchange) const {
     const bool is_query = head < heads, is_value = head >= heads + kv_heads;
     float values[kChunkDims], weights[kChunkDims], squares = 0;
-    unpack(input.halves, values);
-    memcpy(weights, input.weights, sizeof weights);
+    unpack(input, values);
+    memcpy(weights, norm.weights, sizeof weights);
 #pragma unroll
     for (const float value : values) squares += value * value;
     const float mean = __fdividef(warp_sum<kLanes>(squares), qkv_.chunks * kChunkDims);
@@ -119,7 +119,7 @@ class Rope {
     }
     __syncwarp();
 
-    const Chunk halves = is_value ? input.halves : pack(values);
+    const Chunk halves = is_value ? input : pack(values);
     const bool cached = !is_query && cache_row != kPadding;
     const unsigned offset = unsigned(cache_row) % kPageTokens, key = offset % kSlabRows;
     const unsigned place = place_in_slab(key, chunk() % kRowChunks);
@@ -144,7 +144,6 @@ class Rope {
 
   int heads, kv_heads;
   Pages<kDim> pages;
-  const int32_t* cache_rows;
 
  private:
   static __device__ int dim(int i) { return chunk() * kChunkDims + i; }
@@ -158,6 +157,7 @@ class Rope {
   const float4* k_norm_;
   const float* frequencies_;
   const int32_t* positions_;
+  const int32_t* cache_rows_;
   const int32_t* shifts_;
   RopeSections sections_;
   int pairs_;

@@ -16,16 +16,16 @@ __global__ void __launch_bounds__(kWarp)
   const int first = blockIdx.y * block_heads, end = min(first + block_heads, rope.heads + 2 * rope.kv_heads);
   // Teams past the end repeat the last head, so that the warp stays whole.
   const auto head_at = [&](int head) { return Head{token, min(head + team, end - 1)}; };
+  const int cache_row = rope.cache_row(token);
   await_inputs();
 
-  const int cache_row = rope.cache_rows[token];
-  auto input = rope.load(head_at(first)), next = rope.load(head_at(first + kTeams));
+  Chunk input = rope.load(head_at(first)), next = rope.load(head_at(first + kTeams));
   const auto turn = rope.turn(token);
 #pragma unroll 1
   for (int head = first; head < end; head += kTeams) {
-    const auto later = rope.load(head_at(head + 2 * kTeams));
+    const Chunk later = rope.load(head_at(head + 2 * kTeams));
     const Head own = head_at(head);
-    const Chunk query = rope.apply(own.index, input, turn, cache_row, exchange);
+    const Chunk query = rope.apply(own.index, input, rope.norm(own.index), turn, cache_row, exchange);
     if (own.index < rope.heads) queries[own][rope.chunk()] = cache_row == kPadding ? Chunk{} : query;
     input = next;
     next = later;

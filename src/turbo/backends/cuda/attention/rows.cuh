@@ -57,12 +57,14 @@ struct Rows {
 
 struct Output {
   struct Row {
-    __device__ void write(int chunk, Chunk halves) const {
+    __device__ Chunk load_gate(int chunk) const { return gate && chunk < chunks ? gate[chunk] : Chunk{}; }
+
+    __device__ void write(int chunk, Chunk halves, const Chunk& its_gate) const {
       if (chunk >= chunks) return;
       if (gate) {
         float values[kChunkDims], gates[kChunkDims];
         unpack(halves, values);
-        unpack(gate[chunk], gates);
+        unpack(its_gate, gates);
 #pragma unroll
         for (int i = 0; i < kChunkDims; ++i) values[i] = __fdividef(values[i], 1 + __expf(-gates[i]));
         halves = pack(values);
@@ -93,7 +95,8 @@ struct Output {
       rotate(values, rotation);
       halves = pack(values);
     }
-    row(rows, index).write(chunk, halves);
+    const Row to = row(rows, index);
+    to.write(chunk, halves, to.load_gate(chunk));
   }
 
   Heads out;

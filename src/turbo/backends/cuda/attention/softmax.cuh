@@ -63,11 +63,11 @@ struct RowTile {
 
   // Turns the dot products with the keys from `first_key` on into weights. `position_of(r)` is asked only if `masked`.
   // If the bases rise, `on_raise` gets the factors with which `rescale` must be called before these weights are used.
-  template <bool kFused = false, int kKeyTiles, class PositionOf, class OnRaise>
+  template <int kKeyTiles, class PositionOf, class OnRaise>
   __device__ void exponentiate(Sums (&scores)[kKeyTiles], const Scoring& scoring, int first_key, bool masked,
                                PositionOf position_of, OnRaise on_raise) {
     // Rounded before the base is subtracted: fused, the best of some huge scores would miss its own base.
-    if constexpr (!kFused) for_each(scores, [&](float& score, int, int) { score = __fmul_rn(score, scoring.scale); });
+    for_each(scores, [&](float& score, int, int) { score = __fmul_rn(score, scoring.scale); });
     if (masked) {
       const int positions[2] = {position_of(0), position_of(1)};
       for_each(scores, [&](float& score, int r, int key) {
@@ -77,14 +77,13 @@ struct RowTile {
 
     float best[2] = {-INFINITY, -INFINITY};
     for_each(scores, [&](float& score, int r, int) { best[r] = fmaxf(best[r], score); });
-    if constexpr (kFused) best[0] = __fmul_ru(best[0], scoring.scale), best[1] = __fmul_ru(best[1], scoring.scale);
     if (__any_sync(kAllLanes, fmaxf(best[0] - rows[0].base, best[1] - rows[1].base) > kHeadroom)) {
       const auto larger = [](float a, float b) { return fmaxf(a, b); };
       on_raise(float2{rows[0].raise(reduce_row(best[0], larger)), rows[1].raise(reduce_row(best[1], larger))});
     }
 
     for_each(scores, [&](float& score, int r, int) {
-      score = fast_exp2(kFused ? fmaf(score, scoring.scale, -rows[r].base) : score - rows[r].base);
+      score = fast_exp2(score - rows[r].base);
       rows[r].sum += score;
     });
   }

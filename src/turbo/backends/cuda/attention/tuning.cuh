@@ -5,23 +5,12 @@
 
 namespace turbo::cuda::attention {
 
-// A warp takes kKeys keys at a time, and has as much of their keys and values in flight as kRegisters hold.
-template <int kDim>
-struct DecodeTuning {
-  static constexpr int kKeys = kDim <= (kArch == 70 ? 64 : 128) ? 32 : 16;
-  static constexpr int kRegisters = kDim <= 128 ? 128 : 64;
-};
+// A decoding warp has as much of a step's keys and values in flight as these registers hold. See also decode_plan.h.
+constexpr int ring_registers(int dim) { return dim <= 128 ? 128 : 64; }
 
-// The registers of a multiprocessor hold this many warps: one block of them in a small batch, more in a large one.
-inline constexpr int kDecodeWarps = 8;
-inline constexpr int kLeastDecodeWarps = 4;
-// Up to this many keys, merging the work of several blocks takes longer than it saves.
-inline constexpr int kMostUnsplitKeys = 512;
-inline constexpr int kLeastSplitKeys = 128;
-inline constexpr int kMostSplits = 80;
-inline constexpr int kSplitsInFlight = 16;  // as they are merged
-// A large batch gets this many blocks a sequence, so that its long sequences can take several.
-inline constexpr int kSplitsPerSequence = 2;
+// How many partial results a thread loads at once: of its block's warps, and of a sequence's splits.
+inline constexpr int kWarpsInFlight = 4;
+inline constexpr int kSplitsInFlight = 16;
 
 // A block takes warps * row_tiles * 16 rows through `keys` keys at a time.
 struct FlashTuning {
@@ -42,15 +31,26 @@ constexpr FlashTuning flash_tuning(int dim, int bits) {
   return kTable[kArch == 70 ? 0 : kArch == 75 || bits != 16 ? 1 : 2][dim == 256 ? 3 : dim / 32 - 2];
 }
 
-// On Hopper, a block takes warpgroups * 64 rows through `keys` keys at a time.
+// On Hopper, a block takes warpgroups * 64 rows through `keys` keys at a time, with `stages` such steps in shared
+// memory.
 struct HopperTuning {
   int warpgroups;
   int keys;
+  int stages;
+  int fetch_registers;  // for a thread of the warpgroup that fetches; the others share the rest
 };
 
-constexpr HopperTuning hopper_tuning(int dim) { return {dim < 128 ? 3 : 2, dim < 256 ? 128 : 64}; }
+constexpr HopperTuning hopper_tuning(int dim) {
+  constexpr HopperTuning kTable[] = {
+      {3, 128, 2, 32},  // 64
+      {2, 128, 2, 72},  // 80
+      {3, 64, 3, 32},   // 128
+      {2, 64, 2, 40},   // 256
+  };
+  return kTable[dim == 64 ? 0 : dim == 80 ? 1 : dim == 128 ? 2 : 3];
+}
 
 // RopeAndCache shares a token's heads among blocks until each multiprocessor has this many.
-inline constexpr int kRopeBlocks = 32;
+inline constexpr int kRopeBlocks = 128;
 
 }  // namespace turbo::cuda::attention
