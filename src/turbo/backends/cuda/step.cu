@@ -8,11 +8,13 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// A block for each sequence. It does not start early, so later kernels may read at once what was written before it.
+// A block for each sequence. It neither starts early nor lets another, so later kernels may read its tables, and all
+// that was written before it, ahead of await_inputs.
 __global__ void __launch_bounds__(kThreads) begin_step(const StepBeginning step) {
   const BatchSequence sequence = step.resolve(blockIdx.x);
   __syncthreads();  // every thread has read `start` before one replaces it
   step.write(blockIdx.x, sequence, threadIdx.x, kThreads);
+  __threadfence();
 }
 
 // A thread for each row.

@@ -82,20 +82,20 @@ class State {
 
 // Warps share out the parts of every token, and the updates.
 __device__ void gather(const Head& head, Token* tokens, Update* updates) {
-  constexpr int kGain = kParts, kGates = kGain + 1, kTasks = kGates + 1;
-  const int lane = lane_id();
-  for (int task = warp_id(); task < head.sequence().token_count * kTasks; task += kWarps) {
-    const int offset = task / kTasks, part = task % kTasks;
+  constexpr int kGain = kParts, kGates = kGain + 1, kSaves = kGates + 1, kTasks = kSaves + kParts;
+  const int lane = lane_id(), count = head.sequence().token_count;
+  for (int task = warp_id(); task < count * kTasks; task += kWarps) {
+    const int offset = task % count, part = task / count;
     Token& token = tokens[offset];
     if (part < kParts) {
       float4 inputs[kConvolutionTaps], result[1];
-#pragma unroll
-      for (int tap = 0; tap < kConvolutionTaps; ++tap) inputs[tap] = head.input(part, offset + tap - kHistory);
+      head.load_inputs(part, offset - kHistory, inputs);
       head.convolve<1>(part, inputs, result);
-      head.save_input(part, offset, inputs[kHistory]);
       token.convolved[part][lane] = part == kValue ? result[0] : of_unit_length(result[0]);
     } else if (part == kGain) {
       token.gain[lane] = head.gain(offset);
+    } else if (part >= kSaves) {
+      head.save_input(part - kSaves, offset);
     } else if (lane == 0) {
       token.beta = head.beta(offset);
       token.decay = expf(head.log_decay(offset));

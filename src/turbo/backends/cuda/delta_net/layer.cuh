@@ -71,15 +71,32 @@ class Head {
   __device__ float4& saved_key(int draft) const { return own_part(shape_.key_unit(head_, draft)); }
   __device__ float4& saved_delta(int draft) const { return own_part(shape_.delta_unit(head_, draft)); }
 
-  // Zeros before the sequence and after the step.
-  __device__ float4 input(int part, int offset) const {
-    if (!has(part) || offset >= sequence_.token_count || sequence_.start + offset < 0) return {};
-    return offset < 0 ? *history(part, offset) : four_inputs(offset, channel(part));
+  // Those from the offset `first` on, with zeros before the sequence and after the step. Every load is made, from the
+  // nearest place that exists, since one behind a branch would be waited for alone.
+  template <int Count>
+  __device__ void load_inputs(int part, int first, float4 (&inputs)[Count]) const {
+    const int column = has(part) ? channel(part) : 0;
+    uint2 fresh[Count];
+    float4 saved[kHistory] = {};
+#pragma unroll
+    for (int i = 0; i < Count; ++i) fresh[i] = four_halves(nearest(first + i), column);
+    if (first < 0) {
+#pragma unroll
+      for (int i = 0; i < kHistory; ++i) saved[i] = *history(max(sequence_.start + min(first + i, -1), 0), column);
+    }
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const int offset = first + i;
+      const bool exists = has(part) && offset < sequence_.token_count && sequence_.start + offset >= 0;
+      inputs[i] = !exists ? float4{} : i < kHistory && offset < 0 ? saved[i % kHistory] : widened(fresh[i]);
+    }
   }
+  __device__ int nearest(int offset) const { return max(min(offset, sequence_.token_count - 1), 0); }
 
   // Of the heads that share a query and a key, the first saves them.
-  __device__ void save_input(int part, int offset, float4 value) const {
-    if (has(part) && (part == kValue || head_ % shape_.group() == 0)) *history(part, offset) = value;
+  __device__ void save_input(int part, int offset) const {
+    if (!has(part) || (part != kValue && head_ % shape_.group() != 0)) return;
+    *history(sequence_.start + offset, channel(part)) = widened(four_halves(offset, channel(part)));
   }
 
   // `inputs` start kHistory tokens before the first result.
@@ -110,7 +127,7 @@ class Head {
   // The norm's weights times the token's gate.
   __device__ float4 gain(int offset) const {
     if (!has(kValue)) return {};
-    return __ldg(layer_.norm + lane_id()) * silu(four_inputs(offset, shape_.gate(head_) + 4 * lane_id()));
+    return __ldg(layer_.norm + lane_id()) * silu(widened(four_halves(offset, shape_.gate(head_) + 4 * lane_id())));
   }
 
   // `read` is what a query of unit length read from the state. It may lie far outside fp16 on either side.
@@ -138,12 +155,12 @@ class Head {
   __device__ const half* row(int offset) const {
     return layer_.inputs + int64_t{sequence_.first_token + offset} * shape_.input_width();
   }
-  __device__ float4 four_inputs(int offset, int column) const {
-    return widened(*reinterpret_cast<const uint2*>(row(offset) + column));
+  __device__ uint2 four_halves(int offset, int column) const {
+    return *reinterpret_cast<const uint2*>(row(offset) + column);
   }
-  __device__ float4* history(int part, int offset) const {
-    float* unit = layer_.state.at(index_, shape_.history_unit(sequence_.start + offset, channel(part)));
-    return reinterpret_cast<float4*>(unit + channel(part) % kStateUnit);
+  __device__ float4* history(int position, int column) const {
+    return reinterpret_cast<float4*>(layer_.state.at(index_, shape_.history_unit(position, column)) +
+                                     column % kStateUnit);
   }
 
   const Layer& layer_;

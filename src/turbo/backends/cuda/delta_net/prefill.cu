@@ -155,10 +155,13 @@ struct Gates {
   // One warp's work. Tokens past the sequence's end neither write nor decay.
   __device__ void compute(const Head& head, int first_offset) {
     float before = 0;
-    for (int token = lane_id(); token < kChunk; token += kWarp) {
-      const bool real = first_offset + token < head.sequence().token_count;
-      beta[token] = real ? head.beta(first_offset + token) : 0;
-      float sum = real ? fmaxf(head.log_decay(first_offset + token), kLeastLogDecay) : 0;
+#pragma unroll
+    for (int first = 0; first < kChunk; first += kWarp) {
+      const int token = first + lane_id(), offset = head.nearest(first_offset + token);
+      const float own_beta = head.beta(offset), own_log_decay = fmaxf(head.log_decay(offset), kLeastLogDecay);
+      const bool real = offset == first_offset + token;
+      beta[token] = real ? own_beta : 0;
+      float sum = real ? own_log_decay : 0;
 #pragma unroll
       for (int distance = 1; distance < kWarp; distance *= 2) {
         const float earlier = __shfl_up_sync(kAllLanes, sum, distance);
@@ -170,7 +173,9 @@ struct Gates {
   }
 
   // g[to] / g[from], or 0 if `from` comes later.
-  __device__ float decay(int from, int to) const { return from <= to ? __expf(log_decay[to] - log_decay[from]) : 0; }
+  __device__ float decay(int from, int to) const {
+    return __expf(log_decay[to] - log_decay[min(from, to)]) * (from <= to);
+  }
 };
 
 // Each warp convolves kWarpTokens tokens: for a dimension of the keys, that is one piece of their transpose.
@@ -178,11 +183,10 @@ __device__ void convolve(const Head& head, int first_offset, const Gates& gates,
                          SharedOperand<2 * kChunk, kDim>& keys_and_queries, Chunk& chunk) {
   static_assert(kWarpTokens == 8);
   const int first = warp_id() * kWarpTokens, lane = lane_id();
-#pragma unroll 1
+#pragma unroll
   for (int part = 0; part < kParts; ++part) {
     float4 inputs[kHistory + kWarpTokens], x[kWarpTokens];
-#pragma unroll
-    for (int i = 0; i < kHistory + kWarpTokens; ++i) inputs[i] = head.input(part, first_offset + first + i - kHistory);
+    head.load_inputs(part, first_offset + first - kHistory, inputs);
     head.convolve<kWarpTokens>(part, inputs, x);
     if (part == kValue) {
 #pragma unroll
@@ -196,6 +200,7 @@ __device__ void convolve(const Head& head, int first_offset, const Gates& gates,
       keys_and_queries.at<uint2>((part == kKey ? 0 : kChunk) + first + i, 4 * lane) = narrowed(x[i]);
     }
     if (part != kKey) continue;
+    __syncthreads();  // for the gates, whose loads have hidden behind those above
 #pragma unroll
     for (int i = 0; i < kWarpTokens; ++i) x[i] = gates.decay(first + i, kChunk - 1) * x[i];
     const auto piece = [&](float float4::* dim) {
@@ -212,32 +217,41 @@ __device__ void convolve(const Head& head, int first_offset, const Gates& gates,
 
 using Triangle = float4[kChunk][kChunk / 4 + 1];  // A, with zeros from the diagonal on
 
-// One thread's row of (I + A)^-1 beta, by substitution in fp32.
-__device__ void invert(const Triangle& a, const Gates& gates, int row, Chunk& chunk) {
-  float x[kChunk];
+// (I + A)^-1 beta, by substitution in fp32. Four lanes share a row, and each has a piece in both of its halves.
+__device__ void invert(const Triangle& a, const Gates& gates, Chunk& chunk) {
+  constexpr int kSharers = kThreads / kChunk, kHalf = kSharers * 8;
+  static_assert(2 * kHalf == kChunk);
+  const int row = threadIdx.x / kSharers, own = threadIdx.x % kSharers * 8;
+  float x[2][8];
 #pragma unroll
-  for (int column = 0; column < kChunk; ++column) x[column] = column == row;
+  for (int i = 0; i < 16; ++i) x[i / 8][i % 8] = i / 8 * kHalf + own + i % 8 == row;
 #pragma unroll
-  for (int known = kChunk - 1; known > 0; --known) {
-    const float factor = x[known];
+  for (int first = kChunk - 8; first >= 0; first -= 8) {
+    if (first > warp_id() * kWarpTokens) continue;  // the warp's rows have zeros here
 #pragma unroll
-    for (int column = 0; column < known; column += 4) {
-      const float4 terms = a[known][column / 4];
-      x[column] -= factor * terms.x;
-      x[column + 1] -= factor * terms.y;
-      x[column + 2] -= factor * terms.z;
-      x[column + 3] -= factor * terms.w;
+    for (int known = first + 7; known >= first; --known) {
+      const float factor = __shfl_sync(kAllLanes, x[known / kHalf][known % 8], known % kHalf / 8, kSharers);
+#pragma unroll
+      for (int i = 0; i < (known > kHalf ? 16 : 8); i += 4) {
+        const float4 terms = a[known][(i / 8 * kHalf + own + i % 8) / 4];
+        float* values = &x[i / 8][i % 8];
+        values[0] -= factor * terms.x;
+        values[1] -= factor * terms.y;
+        values[2] -= factor * terms.z;
+        values[3] -= factor * terms.w;
+      }
     }
   }
-  const auto pair = [&](int at) { return pack_halves(x[at] * gates.beta[at], x[at + 1] * gates.beta[at + 1]); };
 #pragma unroll
-  for (int at = 0; at < kChunk; at += 8) {
-    chunk.mixers.pieces[at / 8][row] = {pair(at), pair(at + 2), pair(at + 4), pair(at + 6)};
+  for (int side = 0; side < 2; ++side) {
+    const float* beta = gates.beta + side * kHalf + own;
+    const auto pair = [&](int at) { return pack_halves(x[side][at] * beta[at], x[side][at + 1] * beta[at + 1]); };
+    chunk.mixers.pieces[(side * kHalf + own) / 8][row] = {pair(0), pair(2), pair(4), pair(6)};
   }
 }
 
 // A block for each value head and chunk.
-__global__ void __launch_bounds__(kThreads) prepare(const Layer layer, const Round round) {
+__global__ void __launch_bounds__(kThreads, 2) prepare(const Layer layer, const Round round) {
   __shared__ Gates gates;
   __shared__ union {
     SharedOperand<2 * kChunk, kDim> keys_and_queries;
@@ -250,7 +264,6 @@ __global__ void __launch_bounds__(kThreads) prepare(const Layer layer, const Rou
   Chunk& chunk = round.chunk(blockIdx.y, blockIdx.x);
 
   if (warp_id() == 0) gates.compute(head, place.offset);
-  __syncthreads();
   convolve(head, place.offset, gates, shared.keys_and_queries, chunk);
   __syncthreads();
 
@@ -280,10 +293,24 @@ __global__ void __launch_bounds__(kThreads) prepare(const Layer layer, const Rou
   });
   __syncthreads();
 
-  if (threadIdx.x < kChunk) {
-    chunk.decays[threadIdx.x] = expf(gates.log_decay[threadIdx.x]);
-    invert(shared.a, gates, threadIdx.x, chunk);
-  }
+  if (threadIdx.x < kChunk) chunk.decays[threadIdx.x] = expf(gates.log_decay[threadIdx.x]);
+  invert(shared.a, gates, chunk);
+}
+
+// A round of chunks outgrows the L2 cache, and `scan` has too few warps to hide a wait for memory.
+__device__ void prefetch(const Chunk& chunk, const Chunk& of_key_head, int first_column) {
+  constexpr int kLine = 128;
+  const auto line = [](const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); };
+  const auto whole = [&](const auto& operand) {
+#pragma unroll
+    for (int first = 0; first < sizeof operand; first += kScanThreads * kLine) {
+      line(reinterpret_cast<const char*>(&operand) + first + threadIdx.x * kLine);
+    }
+  };
+  whole(of_key_head.keys_and_queries);
+  whole(chunk.mixers);
+  whole(chunk.decayed_keys);
+  line(threadIdx.x < kChunk ? &chunk.values[threadIdx.x][first_column] : &chunk.decays[threadIdx.x % kChunk]);
 }
 
 // The state's columns are independent, so there is a block for each kTile of them, value head and chunk. That of a
@@ -299,19 +326,22 @@ __global__ void __launch_bounds__(kScanThreads) scan(const Layer layer, const Ro
   if (tokens <= 0 || (place.offset > 0 && blockIdx.z > 0)) return;
   const int begin = blockIdx.z, end = min(round.count, begin + ceil_div(tokens, kChunk));
   const int first_row = warp_id() * kTile, first_token = first_row % kChunk, first_column = blockIdx.x * kTile;
+  const int first_of_group = blockIdx.y - blockIdx.y % layer.shape.group();
   const bool solves = first_row < kChunk;
 
   Tile state;
+  // A pair outside a narrow head gets the nearest place inside, so that no load waits behind a branch.
   const auto for_each_stored_pair = [&](auto visit) {
+    const int rows = layer.shape.key_dim - first_row, columns = layer.shape.value_dim - first_column;
     state.for_each_pair([&](int row, int column, float& left, float& right) {
-      if (first_row + row >= layer.shape.key_dim || first_column + column >= layer.shape.value_dim) return;
-      visit(*reinterpret_cast<float2*>(head.state_row(first_row + row) + first_column + column), left, right);
+      float* stored = head.state_row(first_row + min(row, rows - 1)) + first_column + min(column, columns - 2);
+      visit(*reinterpret_cast<float2*>(stored), row < rows && column < columns, left, right);
     });
   };
   if (head.sequence().start + place.offset > 0) {
-    for_each_stored_pair([](float2 stored, float& left, float& right) {
-      left = stored.x * kValueScale;
-      right = stored.y * kValueScale;
+    for_each_stored_pair([](float2 stored, bool inside, float& left, float& right) {
+      left = inside ? stored.x * kValueScale : 0;
+      right = inside ? stored.y * kValueScale : 0;
     });
   }
 
@@ -320,8 +350,9 @@ __global__ void __launch_bounds__(kScanThreads) scan(const Layer layer, const Ro
     const auto values = [&](int row, int column) -> float2& {
       return *reinterpret_cast<float2*>(&chunk.values[first_token + row][first_column + column]);
     };
-    const Chunk& of_key_head = round.chunk(index, blockIdx.y - blockIdx.y % layer.shape.group());
-    const Rows<kDim> keys_or_queries(of_key_head.keys_and_queries, first_row);
+    const Rows<kDim> keys_or_queries(round.chunk(index, first_of_group).keys_and_queries, first_row);
+    if (index + 1 < end)
+      prefetch(round.chunk(index + 1, blockIdx.y), round.chunk(index + 1, first_of_group), first_column);
     state.share(state_columns, first_row);
     __syncthreads();
 
@@ -354,8 +385,9 @@ __global__ void __launch_bounds__(kScanThreads) scan(const Layer layer, const Ro
     state.add(decayed_keys, deltas);
   }
 
-  for_each_stored_pair(
-      [](float2& stored, float left, float right) { stored = {left / kValueScale, right / kValueScale}; });
+  for_each_stored_pair([](float2& stored, bool inside, float left, float right) {
+    if (inside) stored = {left / kValueScale, right / kValueScale};
+  });
 }
 
 // A block for each value head and chunk. That of a sequence's last also saves the convolution's inputs: by now, the
@@ -373,9 +405,7 @@ __global__ void __launch_bounds__(kThreads, 4) finish(const Layer layer, const R
     head.write_normalized(place.offset + token, 1 / kValueScale * read, head.gain(place.offset + token));
   }
   if (tokens > kChunk || warp_id() >= kParts) return;
-  for (int offset = max(count - kHistory, 0); offset < count; ++offset) {
-    head.save_input(warp_id(), offset, head.input(warp_id(), offset));
-  }
+  for (int offset = max(count - kHistory, 0); offset < count; ++offset) head.save_input(warp_id(), offset);
 }
 
 }  // namespace
