@@ -115,7 +115,10 @@ double compare_replay(Backend& backend) {
     }
   }
   // Slot 0 sat out in steps 0 and 5, slot 1 in steps 2 and 4, and slot 2 in steps 1 and 6.
-  compare_exactly<int32_t>("the slots' lengths", {results[6], results[8], results[10]}, {61 + 6, 0 + 6, 63 + 6});
+  const auto length = [&](int slot) {
+    return results[kRows * kRecordColumns<TokenLogprob> + slot * kRecordColumns<SlotState>];
+  };
+  compare_exactly<int32_t>("the slots' lengths", {length(0), length(1), length(2)}, {61 + 6, 0 + 6, 63 + 6});
   return 0;
 }
 

@@ -15,15 +15,15 @@ class Guards : public BackendTest {
 };
 
 TEST_P(Guards, CatchAKernelThatWritesOneElementTooMany) {
-  const auto backend = open_prepared(GetParam(), {4, 1, 64});
+  const auto backend = open_prepared(GetParam(), {4, 2, 64});
   Rig rig(*backend);
   const Tensor slots = rig.records("slots", std::vector<SlotState>(1));
-  Batch batch = make_batch(rig, {{0, 0, 4, 0, 0}}, {0}, {1, 2, 3, 4});
+  Batch batch = make_batch(rig, {{0, 0, 3, 0, 0}, {0, 3, 1, 0, 0}}, {0}, {1, 2, 3, 4});
   // Four tokens from the second on, in a batch of four. Only `positions` has no room for a fifth.
   batch.token_ids = rig.records("token_ids", std::vector<int32_t>(5)).first_rows(4);
   batch.cache_rows = rig.blank("cache_rows", DType::i32, 5, 1).first_rows(4);
   rig.run(BeginStep{batch, slots});
-  rig.write<BatchSequence>(batch.sequences, {{0, 1, 4, 0, 0}});
+  rig.write<BatchSequence>(batch.sequences, {{0, 1, 4, 0, 0}, {0, 3, 1, 0, 0}});
   EXPECT_TRUE(
       throws([&] { rig.run(BeginStep{batch, slots}); }, "'positions' has 16 bytes, and was overrun at byte 16"));
 }
