@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 # Errors are raised as the classes of turbo.errors.
 
+MAX_DRAFTS: int
 MAX_LOGPROBS: int
 MAX_TOKEN_BIASES: int
 
@@ -223,6 +224,11 @@ def round_head(head: Sequence[float], bits: int) -> list[float]:
 
 # engine/plan.h
 
+class DraftSource(enum.Enum):
+    none = 0
+    ngram = 1
+    mtp = 2
+
 class Settings:
     session_len: int | None
     max_batch_size: int | None
@@ -232,6 +238,8 @@ class Settings:
     gpu_memory: int | None
     max_image_tokens: int | None  # for an encoder that takes a picture whole
     model_image_tokens: int  # the same, as the model's own processor has it
+    speculative: DraftSource
+    speculative_num_draft_tokens: int | None
     kv_bits: int  # 16, 8 or 4
     tp: int
     threads: int
@@ -265,6 +273,8 @@ class Plan:
     cache_bytes: int
     encoder_weights_bytes: int  # a part of weights_bytes
     encoder_workspace_bytes: int  # a part of workspace_bytes
+    mtp_weights_bytes: int  # a part of weights_bytes
+    most_drafts: int  # for a sequence, in a step
     margin_bytes: int
     driver_bytes: int
     staging_bytes: int
@@ -322,6 +332,7 @@ class Update:
     request: int
     tokens: list[int]  # new since the request's last update
     logprobs: list[dict[int, float]]  # for each of them, if asked for
+    drafts: list[int]  # for a guide: what may follow them
     cached_tokens: int
     queued_seconds: float  # from submit to its first admission; 0 until then
     finish_reason: str | None  # "stop", "length", "abort" or "error", on a request's last update
@@ -345,7 +356,14 @@ class Stats:
     pages_cached: int
     preemptions: int
     encoded_tiles: int
+    drafted_tokens: int
+    accepted_tokens: int
     fault: str | None  # why the engine has stopped
+
+def probe_drafts(
+    spec: ModelSpec, plan: Plan, backend: Backend, read: Callable[[str], NDArray[Any]], prompt: Sequence[int]
+) -> tuple[list[int], list[float]]:
+    """The two greedy tokens after a prompt and the MTP head's drafts; and each draft's logits, end to end."""
 
 class Engine:
     def __init__(self, spec: ModelSpec, plan: Plan, backend: Backend, read: Callable[[str], NDArray[Any]]) -> None:
@@ -356,7 +374,10 @@ class Engine:
         With a `guide`, its tokens and its finish reason go there too, and each sample waits for a call of `allow`.
         """
     def allow(self, request: int, mask: NDArray[np.uint32]) -> None:
-        """Copies a guided request's next mask: one at first, and one after each token."""
+        """Copies a guided request's next mask: one at first, and one after each update.
+
+        As rows of a table, more may follow it: those after each of the update's drafts, as far as they go.
+        """
     def fail(self, request: int, error: str) -> None:
         """As `cancel`, but the request ends with "error"."""
     def cancel(self, request: int) -> None:

@@ -1,5 +1,6 @@
 """Guided requests: threads that turn each token into the mask for the next, so that the forward loop need not."""
 
+import contextlib
 import os
 import queue
 import select
@@ -28,8 +29,11 @@ class Guide(Protocol):
     def advance(self, token: int) -> None:
         """Takes each token but the request's last."""
 
+    def fork(self) -> "Guide":
+        """A copy that goes on alone. It is asked for only if the engine drafts."""
 
-_Tasks = queue.SimpleQueue[tuple[int, list[int]] | None]  # a request and its new tokens; None ends a thread
+
+_Tasks = queue.SimpleQueue[tuple[int, list[int], list[int]] | None]  # a request, its new tokens and drafts; or "end"
 
 
 class _Channels:
@@ -76,7 +80,7 @@ class Guides:
             channels = self._channels = self._channels or self._start()
             request_id = self._engine.submit(request, outbox, channels.tokens)
             self._guides[request_id] = guide
-            channels.first.put((request_id, []))
+            channels.first.put((request_id, [], []))
         return request_id
 
     def close(self) -> None:
@@ -120,7 +124,7 @@ class Guides:
         while channels.wait():
             for update in channels.tokens.take():
                 if update.finish_reason is None:
-                    channels.later.put((update.request, update.tokens))
+                    channels.later.put((update.request, update.tokens, update.drafts))
                 else:
                     with self._lock:  # `submit` may not have stored the guide yet
                         self._guides.pop(update.request, None)
@@ -129,14 +133,27 @@ class Guides:
         while task := tasks.get():
             self._supply(*task)
 
-    def _supply(self, request: int, tokens: list[int]) -> None:
+    def _supply(self, request: int, tokens: list[int], drafts: list[int]) -> None:
         """A request has one task at a time, since its next token needs this mask."""
         if (guide := self._guides.get(request)) is None:
             return
         try:
             for token in tokens:
                 guide.advance(token)
-            self._engine.allow(request, guide.mask())
+            self._engine.allow(request, _masks(guide, drafts) if drafts else guide.mask())
         except BaseException as problem:  # a panic in Rust is not an Exception
             text = str(problem) or type(problem).__name__
             self._engine.fail(request, text.encode(errors="replace").decode())
+
+
+def _masks(guide: Guide, drafts: list[int]) -> NDArray[np.uint32]:
+    """The next mask, and one after each draft, for as long as the grammar allows them."""
+    masks = [guide.mask()]
+    with contextlib.suppress(Error):  # a grammar that fails after a draft may never get there
+        for draft in drafts:
+            if draft // 32 >= len(masks[-1]) or not masks[-1][draft // 32] >> draft % 32 & 1:
+                break
+            guide = guide.fork() if len(masks) == 1 else guide
+            guide.advance(draft)
+            masks.append(guide.mask())
+    return np.stack(masks)

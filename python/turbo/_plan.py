@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 _PLANNED_SETTINGS = (
     *("session_len", "max_batch_size", "max_prefill_token_num", "max_image_tokens"),
-    *("cache_max_entry_count", "cache_tokens"),
+    *("cache_max_entry_count", "cache_tokens", "speculative_num_draft_tokens"),
 )
 _TYPICAL_REQUEST = 8000  # tokens
 _BAR_WIDTH = 20
@@ -35,6 +35,7 @@ def open_configured(name: str | os.PathLike[str], config: EngineConfig) -> "Mode
         download_dir=config.download_dir,
         overrides=config.hf_overrides,
         vision=not config.language_model_only,
+        mtp=config.speculative == "mtp",
     )
     if config.model_format not in (None, model.format):
         raise ModelError(f"model_format is {config.model_format!r}, but {name} is in the {model.format!r} format")
@@ -63,6 +64,7 @@ def _settings(model: "Model", config: EngineConfig, threads: int) -> _core.Setti
         settings.model_image_tokens = min(max(model.images.most // model.images.token_side**2, 1), INT_MAX)
     settings.gpu_memory = None if config.gpu_memory is None else byte_count(config.gpu_memory)
     settings.kv_bits = int(config.quant_policy) or 16
+    settings.speculative = getattr(_core.DraftSource, config.speculative or "none")
     settings.tp = config.tp
     settings.threads = threads
     settings.prefix_caching = config.enable_prefix_caching
@@ -123,11 +125,14 @@ def _parts(plan: _core.Plan, card: bool) -> list[Part]:
     if plan.state_bytes_per_sequence:
         cache += f", and a state of {_size(plan.state_bytes_per_sequence)} a request"
     steps = f"{plan.prefill_chunk:,} prompt tokens a step, and logits for a batch of {plan.max_batch_size:,}"
-    weights = plan.weights_bytes - plan.encoder_weights_bytes
+    if plan.most_drafts:
+        steps += f", or for up to {plan.most_drafts} drafts each in a small one"
+    weights = plan.weights_bytes - plan.encoder_weights_bytes - plan.mtp_weights_bytes
     workspace = plan.workspace_bytes - plan.encoder_workspace_bytes + (0 if card else plan.staging_bytes)
     encoder = f"{_size(plan.encoder_weights_bytes)} of weights, and room for {plan.max_tile_tokens:,} tokens a tile"
     parts = [
         Part("Weights", weights, "without the input embedding" if plan.host_embedding_bytes else ""),
+        Part("MTP head", plan.mtp_weights_bytes, "its weights, and any 4-bit copy of the output head"),
         Part("Workspace", workspace, steps),
         Part("Vision encoder", plan.encoder_weights_bytes + plan.encoder_workspace_bytes, encoder),
         Part("Cache", plan.cache_bytes, cache),

@@ -85,6 +85,14 @@ class EngineConfig(Checked):
     enable_prefix_caching: bool = option(True, check.flag, "reuse the KV cache of prompts that begin alike")
     quant_policy: int | str = option(0, _quant_policy, "keep the KV cache in 8 or 4 bits: 8 or 4; 0 for 16")
     quantize: str | None = option(None, _quantize_mode, "quantise weights while loading: int8 or int4")
+    speculative: str | None = option(
+        None,
+        check.one_of("ngram", "mtp"),
+        "decode several tokens a step, with the same answers: ngram (any model) or mtp (Qwen3.5 and 3.6's own head)",
+    )
+    speculative_num_draft_tokens: int | None = option(
+        None, check.integer(1, _core.MAX_DRAFTS), "always draft this many, instead of as many as pay"
+    )
     language_model_only: bool = option(False, check.flag, "leave the vision encoder out, and take no images")
     max_image_tokens: int | None = option(
         None, _COUNT, "the most tokens of a picture that is encoded whole, as Qwen's are; a larger one is scaled down"
@@ -138,7 +146,6 @@ class EngineConfig(Checked):
     nnodes: int = option(1, check.only(1, "one model on several machines"))
     node_rank: int = option(0, check.only(0, "one model on several machines"))
     dist_init_addr: str | None = option(None, check.only(None, "one model on several machines"))
-    speculative: str | None = option(None, check.only(None, "speculative decoding yet"))
     rope_scaling_factor: float = option(0.0, check.only(0.0, "it; give rope_scaling in hf_overrides"))
     use_logn_attn: bool = option(False, check.only(False, "log-n attention"))
 
@@ -148,6 +155,8 @@ class EngineConfig(Checked):
             raise Error(f"devices must name one card for each of the tp={self.tp} ranks, not {self.devices}")
         if self.devices is not None and self.device == "cpu":
             raise Error("devices names cards, but device is 'cpu'")
+        if self.speculative_num_draft_tokens and not self.speculative:
+            raise Error("speculative_num_draft_tokens needs speculative to be 'ngram' or 'mtp'")
 
 
 TurbomindEngineConfig = EngineConfig

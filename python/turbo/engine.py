@@ -187,6 +187,8 @@ class Engine:
             pages_cached=now.pages_cached,
             preemptions=now.preemptions,
             encoded_tiles=now.encoded_tiles,
+            drafted_tokens=now.drafted_tokens,
+            accepted_tokens=now.accepted_tokens,
         )
 
     def close(self) -> None:

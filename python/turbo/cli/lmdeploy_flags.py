@@ -10,19 +10,21 @@ from turbo.errors import Error
 logger = logging.getLogger(__name__)
 
 _PYTORCH = "it belongs to LMDeploy's PyTorch engine, and TurboMind ignores it too"
+_MTP = "qwen3_5_mtp"
 _SCHEDULED = "turbo mixes prefill into each step; see --max-prefill-token-num"
 
 # Each with how many values it takes, and why it changes nothing.
 _IGNORED: dict[str, tuple[int | str | None, str]] = {
     "max_log_len": (None, "prompts are never logged"),
     "vision_max_batch_size": (None, "the memory plan sets how many tiles are encoded at once"),
+    "speculative_algorithm": (None, f"turbo has only {_MTP}, and --speculative ngram for any model"),
+    "speculative_draft_model": (None, "turbo drafts with no second model"),
     "moe_a2a_backend": (None, "turbo has no expert parallelism"),
     **dict.fromkeys(("adapters", "cudagraph_capture_batch_sizes"), ("*", _PYTORCH)),
     **dict.fromkeys(("eager_mode", "enable_microbatch", "enable_eplb", "enable_return_routed_experts"), (0, _PYTORCH)),
     "empty_init": (0, _PYTORCH),
     **dict.fromkeys(
         (
-            *("speculative_algorithm", "speculative_draft_model", "speculative_num_draft_tokens"),
             *("dllm_block_length", "dllm_unmasking_strategy", "dllm_denoising_steps", "dllm_confidence_threshold"),
             *("prefix_cache_state_budget", "prefix_cache_decode_state_interval", "kernel_block_size"),
             *("distributed_executor_backend", "migration_backend", "logprobs_mode", "role"),
@@ -58,7 +60,7 @@ _HONOURED = (
     *("revision", "download_dir", "generation_config", "device", "tp", "dp", "ep", "cp", "nnodes", "node_rank"),
     *("session_len", "max_batch_size", "cache_max_entry_count", "enable_prefix_caching", "max_prefill_token_num"),
     *("quant_policy", "model_format", "hf_overrides", "disable_metrics", "rope_scaling_factor", "async"),
-    *("dist_init_addr", "allowed_media_domains", "language_model_only"),
+    *("dist_init_addr", "allowed_media_domains", "language_model_only", "speculative_num_draft_tokens"),
 )
 _NOT_FLAGS = ("cache_chunk_size", "enable_metrics")  # there, only fields of the engine's config
 _SINCE_0_18 = (
@@ -119,13 +121,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def report(args: argparse.Namespace) -> None:
-    """Logs a line for each that was given, and refuses those whose omission would change the answers."""
+    """Logs a line for each that was given, and refuses those whose omission would change the answers.
+
+    The one algorithm for drafts that both have becomes `args.speculative`.
+    """
     if getattr(args, "role", "Hybrid") != "Hybrid":
         raise Error(f"turbo does not support --role {args.role}: one server does both prefill and decode")
     if getattr(args, "logprobs_mode", None) == "raw_logits":
         raise Error("turbo does not support --logprobs-mode raw_logits: it reports logprobs")
     if args.backend == "pytorch" and getattr(args, "adapters", None):
         raise Error("turbo does not support --adapters: merge the adapter into the model's weights")
+    if getattr(args, "speculative_algorithm", None) == _MTP:
+        args.speculative, args.speculative_algorithm = getattr(args, "speculative", "mtp"), None
+    if "speculative" not in args and vars(args).pop("speculative_num_draft_tokens", None) is not None:
+        logger.warning("--speculative-num-draft-tokens has no effect: there is no --speculative")
     for name, reason in (_IGNORED_FIELDS | {name: reason for name, (_, reason) in _IGNORED.items()}).items():
         if getattr(args, name, None) is not None:
             logger.warning("%s has no effect: %s", _flag(name), reason)

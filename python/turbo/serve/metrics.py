@@ -45,6 +45,10 @@ class Metrics:
                 "The share of all prompt tokens that came from the cache.",
                 lambda: self.cached_total / max(self.prompt_total, 1),
             ),
+            "lmdeploy:spec_decode_mean_accept_rate": (
+                "The share of all drafts that were accepted.",
+                lambda: (now := stats()).accepted_tokens / max(now.drafted_tokens, 1),
+            ),
             "turbo:cache_pages": ("Pages in the KV cache.", lambda: stats().pages_total),
             "turbo:cache_pages_in_use": ("Pages that requests hold.", lambda: stats().pages_in_use),
             "turbo:cache_pages_cached": ("Pages kept for their prefix.", lambda: stats().pages_cached),
@@ -55,6 +59,8 @@ class Metrics:
         self._stats = stats
         self._totals = {  # by the field of the engine's stats
             "preemptions": self._counter("num_preemptions", "Times that a request gave up its pages."),
+            "drafted_tokens": self._counter("spec_decode_num_draft_tokens", "Drafts that steps have verified."),
+            "accepted_tokens": self._counter("spec_decode_num_accepted_tokens", "Drafts that were accepted."),
             "encoded_tiles": self._counter("encoded_tiles", "Tiles that the vision encoder has run.", "turbo"),
         }
         self._seen = dict.fromkeys(self._totals, 0)

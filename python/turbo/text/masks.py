@@ -1,5 +1,6 @@
 """The tokens that may come next in a reply whose answer follows a grammar."""
 
+import copy
 import enum
 import subprocess
 from collections.abc import Collection, Iterable
@@ -122,6 +123,11 @@ class GrammarGuide:
             self._reason(text)
         else:
             self._phase, self._begun = (_Phase.ANSWER, b"") if text == _BREAK else (_Phase.BREAK, text)
+
+    def fork(self) -> "GrammarGuide":
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
 
     def _open(self, token: int, text: bytes) -> None:
         if text.startswith(_THINK):

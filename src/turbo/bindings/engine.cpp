@@ -3,6 +3,7 @@
 
 #include "turbo/backends/factory.h"
 #include "turbo/bindings/bindings.h"
+#include "turbo/engine/draft_probe.h"
 #include "turbo/engine/team.h"
 
 namespace turbo {
@@ -53,6 +54,16 @@ std::unique_ptr<Engine> load_engine(const ModelSpec& spec, const Plan& plan, py:
   const WithoutGil released;
   return std::make_unique<Engine>(load_team(std::move(devices), spec, plan, source), plan,
                                   Vocabulary{spec.vocabulary, spec.token_limit}, checks, free_host_bytes);
+}
+
+std::pair<std::vector<int32_t>, std::vector<float>> probe(const ModelSpec& spec, const Plan& plan,
+                                                          py::handle open_backend, const py::function& read,
+                                                          const std::vector<int32_t>& prompt) {
+  const Devices devices = take_devices(open_backend);
+  CallbackSource source(read);
+  const WithoutGil released;
+  DraftProbe found = probe_drafts(*devices.backends.front(), spec, plan, source, prompt);
+  return {std::move(found.tokens), std::move(found.logits)};
 }
 
 // Element by element, so that the message shows the one at fault.
@@ -149,6 +160,7 @@ void bind_updates(py::module_& module) {
   py::class_<Update>(module, "Update")
       .def_readonly("request", &Update::request)
       .def_readonly("tokens", &Update::tokens)
+      .def_readonly("drafts", &Update::drafts)
       .def_property_readonly("logprobs", &logprobs_of)
       .def_readonly("cached_tokens", &Update::cached_tokens)
       .def_readonly("queued_seconds", &Update::queued_seconds)
@@ -169,7 +181,8 @@ void allow(Engine& engine, RequestId id, py::handle mask) {
     fail<RequestError>("mask: expected a contiguous array of uint32, found ", describe(mask));
   }
   const auto words = py::reinterpret_borrow<py::array>(mask);
-  engine.allow(id, static_cast<const uint32_t*>(words.data()), words.size());
+  const int64_t rows = words.ndim() == 2 ? words.shape(0) : 1;
+  engine.allow(id, static_cast<const uint32_t*>(words.data()), words.size() / std::max<int64_t>(rows, 1), rows);
 }
 
 }  // namespace
@@ -177,6 +190,8 @@ void allow(Engine& engine, RequestId id, py::handle mask) {
 void bind_engine(py::module_& module) {
   module.attr("MAX_LOGPROBS") = kMaxLogprobs;
   module.attr("MAX_TOKEN_BIASES") = kMaxTokenBiases;
+  module.attr("MAX_DRAFTS") = kMaxDrafts;
+  module.def("probe_drafts", &probe, "spec"_a, "plan"_a, "backend"_a, "read"_a, "prompt"_a);
   bind_request(module);
   bind_updates(module);
   py::class_<Stats>(module, "Stats")
@@ -186,6 +201,8 @@ void bind_engine(py::module_& module) {
       .def_readonly("pages_in_use", &Stats::pages_in_use)
       .def_readonly("pages_cached", &Stats::pages_cached)
       .def_readonly("preemptions", &Stats::preemptions)
+      .def_readonly("drafted_tokens", &Stats::drafted_tokens)
+      .def_readonly("accepted_tokens", &Stats::accepted_tokens)
       .def_readonly("encoded_tiles", &Stats::encoded_tiles)
       .def_property_readonly("fault", &fault_of);
   py::class_<Engine>(module, "Engine")

@@ -25,6 +25,10 @@ Plan plan_with(const ModelSpec& spec, const Settings& settings, const DeviceDesc
 }  // namespace
 
 void bind_plan(py::module_& module) {
+  py::enum_<DraftSource>(module, "DraftSource")
+      .value("none", DraftSource::none)
+      .value("ngram", DraftSource::ngram)
+      .value("mtp", DraftSource::mtp);
   py::class_<Settings> settings(module, "Settings");
   settings.def(py::init());
   def_field<Error>(settings, "session_len", &Settings::session_len);
@@ -35,6 +39,8 @@ void bind_plan(py::module_& module) {
   def_field<Error>(settings, "gpu_memory", &Settings::gpu_memory);
   def_field<Error>(settings, "max_image_tokens", &Settings::max_image_tokens);
   def_field<Error>(settings, "model_image_tokens", &Settings::model_image_tokens);
+  def_field<Error>(settings, "speculative", &Settings::speculative);
+  def_field<Error>(settings, "speculative_num_draft_tokens", &Settings::speculative_num_draft_tokens);
   def_field<Error>(settings, "kv_bits", &Settings::kv_bits);
   def_field<Error>(settings, "tp", &Settings::tp);
   def_field<Error>(settings, "threads", &Settings::threads);
@@ -61,6 +67,8 @@ void bind_plan(py::module_& module) {
       .def_readonly("cache_bytes", &Plan::cache_bytes)
       .def_readonly("encoder_weights_bytes", &Plan::encoder_weights_bytes)
       .def_readonly("encoder_workspace_bytes", &Plan::encoder_workspace_bytes)
+      .def_readonly("mtp_weights_bytes", &Plan::mtp_weights_bytes)
+      .def_property_readonly("most_drafts", [](const Plan& plan) { return plan.drafts.most; })
       .def_readonly("margin_bytes", &Plan::margin_bytes)
       .def_readonly("driver_bytes", &Plan::driver_bytes)
       .def_readonly("staging_bytes", &Plan::staging_bytes)

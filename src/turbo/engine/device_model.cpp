@@ -17,7 +17,7 @@ Decoder load_decoder(Backend& backend, Shard shard, const ModelSpec& spec, const
   if (pinned > 0) allocator.reserve(pinned + guards, Memory::pinned);
   backend.prepare(plan.limits);
   WeightLoader loader(backend, source, plan.host_embedding_bytes > 0 ? Memory::pinned : Memory::device);
-  return {spec, shard, backend.footprint(), loader, plan.kv_bits};
+  return {spec, shard, backend.footprint(), loader, plan.kv_bits, plan.drafts.most};
 }
 
 Workspace allocate_workspace(Backend& backend, int rank, const Plan& plan, const Decoder& decoder) {
@@ -58,28 +58,54 @@ void DeviceModel::tune() {
     if (const auto* linear = std::get_if<Linear>(&op)) products.push_back(*linear);
   };
   const StepShape largest{1, plan_.step_tokens, 0, 0, plan_.step_tokens};
-  const Pass pass{collect, [](const Tensor&) {}, batch_of({*workspace_.tables, largest, plan_}, largest), *cache_,
-                  workspace_.activations()};
-  decoder_.head(pass, decoder_.forward(pass).first_rows(plan_.max_batch_size), {}, own_logits(plan_.max_batch_size));
+  Pass pass{collect, [](const Tensor&) {}, batch_of({*workspace_.tables, largest, plan_}, largest), *cache_,
+            workspace_.activations()};
+  const int64_t samples = plan_.limits.sequences;
+  decoder_.head(pass, decoder_.forward(pass).first_rows(samples), {}, own_logits(samples));
+  if (plan_.drafts.source == DraftSource::mtp) {
+    decoder_.remember_for_drafts(pass, pass.batch.token_ids);
+    pass.batch.token_ids = pass.batch.token_ids.first_rows(samples);
+    decoder_.draft(pass, own_logits(samples));
+  }
   if (images_) images_->rehearse(pass);
   backend_.tune(products);
 }
 
-void DeviceModel::capture(int size) {
-  graphs_.try_emplace(size, backend_.allocator(), backend_.stream(), [&] { enqueue(StepShape::decode(size)); });
+void DeviceModel::capture(GraphShape shape) {
+  graphs_.try_emplace({shape.width, shape.size}, backend_.allocator(), backend_.stream(),
+                      [&] { enqueue(StepShape::decode(shape.size, shape.width)); });
 }
 
 StepShape DeviceModel::padded(const StepShape& shape) const {
-  const auto graph = graphs_.lower_bound(shape.sequences);
-  return shape.decoding == shape.sequences && graph != graphs_.end() ? StepShape::decode(graph->first) : shape;
+  if (shape.decoding < shape.sequences) return shape;
+  for (const auto& [key, graph] : graphs_) {
+    const auto [width, size] = key;
+    if (width >= shape.width && size >= shape.sequences) return StepShape::decode(size, width);
+  }
+  return shape;
 }
 
 void DeviceModel::run(const StepShape& shape, const std::vector<EmbeddingRun>& embeddings) {
-  const auto graph = graphs_.find(shape.sequences);
-  if (graph != graphs_.end() && shape == StepShape::decode(shape.sequences) && embeddings.empty()) {
+  const auto graph = graphs_.find({shape.width, shape.sequences});
+  if (graph != graphs_.end() && shape == StepShape::decode(shape.sequences, shape.width) && embeddings.empty()) {
     graph->second.launch(backend_.stream());
   } else {
     enqueue(shape, embeddings);
+  }
+}
+
+// A round has few kernels, which the host enqueues while the step before them runs. So rounds need no graphs.
+void DeviceModel::draft(const StepShape& shape, int count, int rounds) {
+  const StepTables tables(*workspace_.tables, shape, plan_);
+  pass_.batch = batch_of(tables, StepShape::decode(count));
+  pass_.batch.sequences = tables.rounds.sequences.first_rows(count);
+  pass_.batch.token_ids = tables.rounds.token_ids.first_rows(count);
+  if (tables.rope_shifts) pass_.batch.rope_shifts = tables.rounds.rope_shifts.first_rows(count);
+  decoder_.begin_drafts(pass_, tables.last_tokens.first_rows(count));
+  for (int round = 0; round < rounds; ++round) {
+    pass_.run(BeginStep{pass_.batch, *workspace_.slots, round});
+    decoder_.draft(pass_, own_logits(count));
+    pass_.run(sample(tables.rounds.sample_rows.first_rows(count), tables.biases, round));
   }
 }
 
@@ -105,7 +131,8 @@ Batch DeviceModel::batch_of(const StepTables& tables, const StepShape& shape) co
           shape.decoding,
           shape.longest,
           tables.states,
-          tables.rope_shifts};
+          tables.rope_shifts,
+          shape.width};
 }
 
 void DeviceModel::enqueue(const StepShape& shape, const std::vector<EmbeddingRun>& embeddings) {
@@ -115,19 +142,28 @@ void DeviceModel::enqueue(const StepShape& shape, const std::vector<EmbeddingRun
   const Tensor states = decoder_.forward(pass_, [&](const Tensor& residual) {
     if (images_) images_->splice(embeddings, residual);
   });
-  if (shape.samples == 0) return;
-  decoder_.head(pass_, states, tables.sampled_tokens, own_logits(shape.samples));
-  gather_logits(shape.samples);
-  const Tensor chosen = workspace_.chosen->first_rows(shape.samples);
+  if (shape.samples > 0) {
+    decoder_.head(pass_, states, tables.sampled_tokens, own_logits(shape.samples));
+    Accept accept = sample(tables.sample_rows, tables.biases, kNoRound);
+    accept.next_ids = tables.next_ids;
+    accept.last_tokens = tables.last_tokens;
+    pass_.run(accept);
+  }
+  if (tables.next_ids) decoder_.remember_for_drafts(pass_, tables.next_ids);
+}
+
+Accept DeviceModel::sample(const Tensor& rows, const Tensor& biases, int round) {
+  const Batch& batch = pass_.batch;
+  const Tensor chosen = workspace_.chosen->first_rows(rows.rows);
+  gather_logits(rows.rows);
   if (shard_.rank == 0) {
-    const Tensor masks = workspace_.masks->view(DType::i32, shape.samples, mask_words(token_limit_));
-    pass_.run(Sample{workspace_.logits->first_rows(shape.samples), token_limit_, tables.sample_rows, tables.biases,
-                     masks, tables.sequences, *workspace_.slots, *workspace_.counts, chosen,
-                     workspace_.best->first_rows(shape.samples), tables.token_ids});
+    const Tensor masks = workspace_.masks->view(DType::i32, rows.rows, mask_words(token_limit_));
+    pass_.run(Sample{workspace_.logits->first_rows(rows.rows), token_limit_, rows, biases, masks, batch.sequences,
+                     *workspace_.slots, *workspace_.counts, chosen, workspace_.best->first_rows(rows.rows),
+                     batch.token_ids, round});
   }
   if (communicator_) communicator_->broadcast(chosen, backend_.stream());
-  pass_.run(
-      Accept{tables.sample_rows, chosen, tables.sequences, tables.token_ids, *workspace_.slots, *workspace_.counts});
+  return {rows, chosen, batch.sequences, batch.token_ids, *workspace_.slots, *workspace_.counts, {}, {}, round};
 }
 
 Tensor DeviceModel::own_logits(int64_t rows) const {

@@ -24,14 +24,16 @@ class DeviceModel {
 
   // Lets the back end choose its kernels for this model's products. It runs no collective.
   void tune();
-  // From then on, `run` replays steps of the shape StepShape::decode(size).
-  void capture(int size);
+  // From then on, `run` replays steps of the shape StepShape::decode(size, width).
+  void capture(GraphShape shape);
   // The shape of the smallest graph that holds a step; its own if none does.
   StepShape padded(const StepShape& shape) const;
 
   void encode(const Encoding& encoding, const Tensor& staged) { images_->encode(pass_, encoding, staged); }
-  // Runs the step whose tables are in the workspace, from BeginStep through Sample. One with embeddings is no graph.
+  // Runs the step whose tables are in the workspace, from BeginStep through Accept. One with embeddings is no graph.
   void run(const StepShape& shape, const std::vector<EmbeddingRun>& embeddings);
+  // After that, has the MTP head make drafts for the first `count` sequences. It overwrites what Sample chose.
+  void draft(const StepShape& shape, int count, int rounds);
   // Leaves in rank 0's workspace the logits of up to max_batch_size tokens of the step that ran last.
   void run_head(Range tokens);
   // Makes these of the copies that are in the workspace.
@@ -41,6 +43,8 @@ class DeviceModel {
  private:
   Batch batch_of(const StepTables& tables, const StepShape& shape) const;
   void enqueue(const StepShape& shape, const std::vector<EmbeddingRun>& embeddings = {});
+  // From the logits in `own_logits`, for the batch of `pass_`. Returns what takes the choices, on every rank.
+  Accept sample(const Tensor& rows, const Tensor& biases, int round);
   // Where this rank's head writes.
   Tensor own_logits(int64_t rows) const;
   void gather_logits(int64_t rows);
@@ -55,7 +59,7 @@ class DeviceModel {
   Buffer cache_;  // [pages, Needs::page_elements] f16
   Pass pass_;
   std::optional<DeviceImages> images_;
-  std::map<int, Graph> graphs_;  // by batch size
+  std::map<std::pair<int, int>, Graph> graphs_;  // by width, and then by batch size
 };
 
 }  // namespace turbo

@@ -117,6 +117,7 @@ class Engine::Loop : public std::enable_shared_from_this<Loop> {
         Update brief;
         brief.request = update.request;
         brief.tokens = update.tokens;
+        brief.drafts = std::move(update.drafts);
         brief.finish_reason = update.finish_reason;
         guide->post(std::move(brief));
       }
@@ -292,11 +293,14 @@ void Engine::fail(RequestId id, std::string error) {
   loop_->order(id, [id, error = std::move(error)](Scheduler& scheduler) { scheduler.fail(id, error); });
 }
 
-void Engine::allow(RequestId id, const uint32_t* words, int64_t count) {
+void Engine::allow(RequestId id, const uint32_t* words, int64_t count, int64_t rows) {
   if (home_.forked()) return;
-  loop_->order(id, [id, mask = make_mask(words, count, vocabulary_)](Scheduler& scheduler) mutable {
-    scheduler.allow(id, std::move(mask));
-  });
+  require<RequestError>(rows >= 1 && rows <= 1 + kMaxDrafts, "mask: expected 1 to ", 1 + kMaxDrafts, " rows, found ",
+                        rows);
+  std::vector<TokenMask> masks;
+  for (int64_t row = 0; row < rows; ++row) masks.push_back(make_mask(words + row * count, count, vocabulary_));
+  loop_->order(id,
+               [id, masks = std::move(masks)](Scheduler& scheduler) mutable { scheduler.allow(id, std::move(masks)); });
 }
 
 Stats Engine::stats() const {

@@ -32,8 +32,9 @@ class Engine {
   // These three ignore a request that has ended.
   void cancel(RequestId id);
   void fail(RequestId id, std::string error);
-  // Gives a guided request its next mask: once at first, and once after each token. Throws as `make_mask` does.
-  void allow(RequestId id, const uint32_t* words, int64_t count);
+  // Gives a guided request its next mask: once at first, and once after each update. Up to `rows - 1` more may
+  // follow it, for the samples after each of the update's drafts. Each has `count` words. Throws as `make_mask` does.
+  void allow(RequestId id, const uint32_t* words, int64_t count, int64_t rows = 1);
   // At least as new as any update that has been posted.
   Stats stats() const;
   // Ends every request with `abort`, stops the loop and destroys the executor. It may be called again.

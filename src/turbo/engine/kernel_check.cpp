@@ -57,7 +57,10 @@ std::vector<FormatUse> format_uses(const ModelSpec& spec, const Plan& plan) {
     add(up, fused ? Output::swiglu : Output::swiglu_onto, plan.step_tokens);
     add(down, experts ? Output::logits : onto_residual, plan.step_tokens);
   }
-  add(spec.tied ? ProjectionSpec{spec.embedding, false, ""} : spec.head, Output::logits, plan.max_batch_size);
+  add(spec.tied ? ProjectionSpec{spec.embedding, false, ""} : spec.head, Output::logits, plan.limits.sequences);
+  if (!spec.mtp) return uses;
+  for (const Output output : {Output::logits, Output::add}) add(spec.mtp->input, output, plan.step_tokens);
+  if (spec.mtp->head) add(*spec.mtp->head, Output::logits, plan.limits.sequences);
   return uses;
 }
 
@@ -104,13 +107,14 @@ void add_attention(std::vector<Case>& cases, const ModelSpec& spec, const Plan& 
     const AttentionSpec& mixer = std::get<AttentionSpec>(layer.mixer);
     const int group = mixer.heads / plan.tp / kv_heads_of(mixer.kv_heads, {0, plan.tp}).count;
     if (!seen.emplace(group, mixer.head_dim, mixer.qk_norm, mixer.window > 0, mixer.gate.has_value()).second) continue;
-    const auto add = [&](const char* name, std::vector<Turn> turns, int window) {
+    const auto add = [&](const char* name, std::vector<Turn> turns, int window, bool drafts = false) {
       AttentionCase attention{
           concat(name, "_", group, "q_d", mixer.head_dim), group, 1, mixer.head_dim, std::move(turns), window};
       attention.frequencies = spec.rope.frequencies.size();
       attention.qk_norm = mixer.qk_norm;
       attention.rope_scale = spec.rope.scale == 1 ? 1 : 1.25f;
       attention.bits = plan.kv_bits;
+      attention.drafts = drafts;
       attention.gated = mixer.gate.has_value();
       attention.multimodal = spec.rope.sections.any();
       cases.push_back(case_of(attention));
@@ -123,6 +127,7 @@ void add_attention(std::vector<Case>& cases, const ModelSpec& spec, const Plan& 
       cases.push_back(case_of(attention));
     };
     add("decode", {{std::min(kSplitHistory, plan.session_len - 1), 1}, {kPadding, 1}, {2, 1}}, 0);
+    if (plan.drafts.most > 0) add("drafts", {{61, 1 + plan.drafts.most}, {kPadding, 1}, {2, 2}}, 0, true);
     add("prefill", {{55, 18}}, 0);
     if (mixer.window > 0) add("window", {{30, 1}, {0, 25}}, 17);
   }
@@ -153,12 +158,20 @@ void add_delta_net(std::vector<Case>& cases, const ModelSpec& spec, const Plan& 
     if (!seen.emplace(shape.value_heads, shape.key_dim, shape.value_dim).second) continue;
     const std::string name = concat(shape.value_heads, "v_", shape.key_dim, "x", shape.value_dim);
     cases.push_back(case_of(DeltaNetCase{name, shape, {{kPadding, 1, 66}, {0, 1, 2}, {0, 1, 1}}}));
+    if (const int most = plan.drafts.most; most > 0) {
+      DeltaNetCase drafts{name + "_drafts", shape, {{1}, {1 + most}, {1 + most}, {1}}};
+      drafts.shape.drafts = most;
+      drafts.right = {most, most / 2};
+      cases.push_back(case_of(drafts));
+    }
   }
 }
 
 }  // namespace
 
-std::vector<Case> start_up_cases(const ModelSpec& spec, const Plan& plan, BackendKind kind) {
+std::vector<Case> start_up_cases(const ModelSpec& model, const Plan& plan, BackendKind kind) {
+  ModelSpec spec = model;
+  if (spec.mtp) spec.layers.push_back(spec.mtp->layer);
   const std::vector<FormatUse> uses = format_uses(spec, plan);
   std::vector<Case> cases = {case_of(StepCase{5, {3, 65}}), case_of(MatrixCase{{38, 256, spec.embedding}}),
                              case_of(NormCase{5, spec.hidden}), case_of(NormCase{2, spec.hidden, 3})};
@@ -175,7 +188,12 @@ std::vector<Case> start_up_cases(const ModelSpec& spec, const Plan& plan, Backen
   add_experts(cases, spec, plan);
   add_attention(cases, spec, plan);
   add_delta_net(cases, spec, plan);
-  cases.push_back(case_of(AcceptCase{9, 3}));
+  if (spec.mtp) cases.push_back(case_of(ScaleCase{3, 256, false, false}));  // the head's states
+  cases.push_back(case_of(AcceptCase{9, plan.drafts.most}));
+  if (plan.drafts.most > 0) {
+    cases.push_back(case_of(StepCase{5, {}, plan.drafts.most}));
+    cases.push_back(case_of(SampleCase{Focus::drafts, 300, 300, 6}));
+  }
   cases.push_back(case_of(SampleCase{Focus::everything, 1025, 1025, 14}));
   return cases;
 }

@@ -199,6 +199,17 @@ std::vector<std::string> suggestions(const ModelSpec& spec, const Settings& sett
 
 }  // namespace
 
+std::vector<GraphShape> Plan::graphs() const {
+  std::vector<GraphShape> shapes;
+  for (const int size : graph_sizes) shapes.push_back({size, 1});
+  for (const int width : drafts.graph_widths) {
+    for (const int size : graph_sizes) {
+      if (size * width <= drafts.tokens) shapes.push_back({size, width});
+    }
+  }
+  return shapes;
+}
+
 int Plan::requests_at_once(int tokens) const {
   if (!fits || tokens < 1 || tokens > session_len) return 0;
   return std::min<int64_t>(max_batch_size, pages / (ceil_div(tokens, kPageTokens) + state_blocks));

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "turbo/engine/draft_plan.h"
 #include "turbo/engine/image_plan.h"
 #include "turbo/models/spec.h"
 #include "turbo/ops/footprint.h"
@@ -23,6 +24,8 @@ struct Settings {
   // For an encoder that takes a picture whole: the largest, as given, and as the model's own processor has it.
   std::optional<int> max_image_tokens;
   int model_image_tokens = 16384;
+  DraftSource speculative = DraftSource::none;
+  std::optional<int> speculative_num_draft_tokens;
   int kv_bits = 16;  // or 8 or 4, as quant_policy says
   int tp = 1;
   int threads = 1;  // of each rank
@@ -43,6 +46,12 @@ struct DeviceDescription {
   int64_t host_bytes = 0;  // for a card: the host's available memory, or 0 if that is not known
 };
 
+// That many decoding sequences, with room for that many tokens each.
+struct GraphShape {
+  int size = 1;
+  int width = 1;
+};
+
 // Bytes are for one rank.
 struct Plan {
   bool fits = false;
@@ -56,6 +65,7 @@ struct Plan {
   int64_t cache_bytes = 0;
   int64_t encoder_weights_bytes = 0;    // the vision encoder's part of the weights
   int64_t encoder_workspace_bytes = 0;  // and what it adds to the workspace
+  int64_t mtp_weights_bytes = 0;        // the MTP head's part of the weights
   int64_t margin_bytes = 0;             // left free; on a card, the driver keeps kernels and graphs there
   int64_t driver_bytes = 0;             // an estimate of that part of the margin
   int64_t staging_bytes = 0;            // pinned host memory, so part of device_bytes only on a CPU
@@ -80,7 +90,9 @@ struct Plan {
   std::vector<int> graph_sizes;  // ascending batch sizes; empty for no graphs
   OpLimits limits;
   std::optional<ImagePlan> images;
+  DraftPlan drafts;
 
+  std::vector<GraphShape> graphs() const;
   // How many requests of that many tokens run at once, with none preempted.
   int requests_at_once(int tokens) const;
 };

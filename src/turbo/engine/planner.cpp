@@ -54,6 +54,7 @@ class Planner {
   Planner(const ModelSpec& spec, const Settings& settings, const DeviceDescription& device)
       : spec_(spec),
         settings_(settings),
+        drafts_(plan_drafts(spec, device.kind, settings.speculative, settings.speculative_num_draft_tokens)),
         footprint_(footprint_of(device.kind)),
         card_(device.kind == BackendKind::cuda),
         display_(device.drives_display),
@@ -62,9 +63,15 @@ class Planner {
         device_bytes_(std::min(free_bytes_, settings.gpu_memory.value_or(free_bytes_))) {
     WeightCounter counter(footprint_);
     // No rank holds more than rank 0.
-    decoder_ = std::make_shared<Decoder>(spec, Shard{0, settings.tp}, footprint_, counter, settings.kv_bits);
+    decoder_ =
+        std::make_shared<Decoder>(spec, Shard{0, settings.tp}, footprint_, counter, settings.kv_bits, drafts_.most);
     const Needs& needs = decoder_->needs();
-    if (spec.vision) encoder_weights_bytes_ = counter.bytes() - bytes_without_encoder();
+    if (spec.vision) encoder_weights_bytes_ = counter.bytes() - bytes_without(&ModelSpec::vision);
+    if (spec.mtp) {
+      mtp_weights_bytes_ = counter.bytes() - bytes_without(&ModelSpec::mtp);
+      const int64_t unread = mtp_weights_bytes_ + encoder_weights_bytes_ + counter.looked_up_bytes();
+      drafts_.round_cost = static_cast<double>(mtp_weights_bytes_) / (counter.bytes() - unread);
+    }
     weights_bytes_ = counter.bytes();
     movable_bytes_ = card_ ? counter.looked_up_bytes() : 0;
     loading_bytes_ = counter.loading_bytes();
@@ -95,11 +102,12 @@ class Planner {
   }
 
  private:
-  int64_t bytes_without_encoder() const {
-    ModelSpec text = spec_;
-    text.vision.reset();
+  template <class Part>
+  int64_t bytes_without(Part ModelSpec::* part) const {
+    ModelSpec rest = spec_;
+    (rest.*part).reset();
     WeightCounter counter(footprint_);
-    const Decoder counted(text, {0, settings_.tp}, footprint_, counter, settings_.kv_bits);
+    const Decoder counted(rest, {0, settings_.tp}, footprint_, counter, settings_.kv_bits);
     return counter.bytes();
   }
 
@@ -197,6 +205,7 @@ class Planner {
     plan.device_bytes = device_bytes_;
     plan.weights_bytes = weights_bytes_;
     plan.encoder_weights_bytes = encoder_weights_bytes_;
+    plan.mtp_weights_bytes = mtp_weights_bytes_;
     plan.host_embedding_bytes = host_embedding_bytes_;
     plan.loading_bytes = loading_bytes_;
     plan.kv_bytes_per_token = page_bytes_ / kPageTokens;
@@ -216,11 +225,13 @@ class Planner {
     plan.max_batch_size = choice.max_batch_size;
     plan.prefill_chunk = useful_chunk(choice);
     plan.busy_prefill_chunk = std::min(plan.prefill_chunk, settings_.max_prefill_token_num.value_or(kSmallChunk));
-    plan.step_tokens = std::max(plan.prefill_chunk, plan.busy_prefill_chunk + plan.max_batch_size - 1);
+    plan.drafts = sized_for(drafts_, plan.max_batch_size, card_ && settings_.graphs);
+    plan.step_tokens =
+        std::max({plan.prefill_chunk, plan.busy_prefill_chunk + plan.max_batch_size - 1, plan.drafts.tokens});
     if (card_ && settings_.graphs) plan.graph_sizes = graph_sizes_up_to(plan.max_batch_size);
     plan.limits = decoder_->needs().limits;
     plan.limits.tokens = plan.step_tokens;
-    plan.limits.sequences = plan.max_batch_size;
+    plan.limits.sequences = std::max(plan.max_batch_size, plan.drafts.tokens);  // it also bounds the rows of Sample
     plan.limits.context = plan.session_len;
     plan.limits.threads = settings_.threads;
     if (spec_.vision) {
@@ -235,7 +246,7 @@ class Planner {
       return Buffer();
     };
     plan.encoder_workspace_bytes = Workspace(plan, 0, *decoder_, footprint_.activation, count).encoder_bytes;
-    plan.driver_bytes = driver_bytes(plan.graph_sizes.size());
+    plan.driver_bytes = driver_bytes(plan.graphs().size());
     plan.margin_bytes = margin(plan.driver_bytes);
 
     const int64_t room = (device_bytes_ - weights_bytes_ - working_bytes(plan) - plan.margin_bytes) / page_bytes_;
@@ -324,12 +335,13 @@ class Planner {
 
   const ModelSpec& spec_;
   const Settings& settings_;
+  DraftPlan drafts_;
   Footprint footprint_;
   bool card_, display_;
   int64_t host_bytes_;
   int64_t free_bytes_, device_bytes_;       // for one rank, before and after gpu_memory
   std::shared_ptr<const Decoder> decoder_;  // of empty buffers
-  int64_t encoder_weights_bytes_ = 0;
+  int64_t encoder_weights_bytes_ = 0, mtp_weights_bytes_ = 0;
   int64_t weights_bytes_ = 0;  // on the device
   int64_t movable_bytes_ = 0;  // of the weights, what may be on the host instead
   int64_t host_embedding_bytes_ = 0, loading_bytes_ = 0, page_bytes_ = 0, state_blocks_ = 0;

@@ -53,8 +53,8 @@ void Rank::load(const ModelSpec& spec, WeightSource& source) {
     flights_.emplace_back(backend_.device(), staging);
 }
 
-void Rank::warm_up(int size) {
-  enqueue({}, StepShape::decode(size));
+void Rank::warm_up(GraphShape shape) {
+  enqueue({}, StepShape::decode(shape.size, shape.width));
   flight_of(finished_++).done.synchronize();
 }
 
@@ -94,6 +94,8 @@ void Rank::enqueue(const Step& step, const StepShape& shape) {
   if (shape.sequences > 0) model_->run(shape, embeddings_of(step, flight.placements));
   model_->copy_blocks({restores, saves});
   if (samples_) download_results(flight);
+  if (step.rounds > 0) model_->draft(shape, step.sequences.size(), step.rounds);
+  if (samples_) download_drafts(flight);
   stream_.record(flight.done);
   ++launched_;
 }
@@ -128,14 +130,14 @@ void Rank::upload_copies(const Step& step, const Flight& flight) {
 
 void Rank::upload_masks(const Step& step, const Flight& flight) {
   int rows = 0;
-  for (const Placement& placement : flight.placements) rows += placement.mask_row != kNoMask;
+  for (const StepSequence& sequence : step.sequences) rows += sequence.masks.size();
   if (rows == 0) return;
   const Tensor staged = flight.staging.masks->view(DType::i32, rows, mask_words(token_limit_));
   allocator_.use_on_host("launch", {"masks", staged, Access::write});
   for (size_t index = 0; index < step.sequences.size(); ++index) {
-    const TokenMask& mask = step.sequences[index].mask;
-    const int row = flight.placements[index].mask_row;
-    if (row != kNoMask) std::copy(mask.begin(), mask.end(), staged.row<uint32_t>(row));
+    int row = flight.placements[index].mask_row;
+    for (const TokenMask& mask : step.sequences[index].masks)
+      std::copy(mask.begin(), mask.end(), staged.row<uint32_t>(row++));
   }
   copy(allocator_, model_->workspace().masks->view(DType::i32, rows, staged.columns), staged, stream_);
 }
@@ -143,23 +145,37 @@ void Rank::upload_masks(const Step& step, const Flight& flight) {
 void Rank::download_results(const Flight& flight) {
   int chosen_rows = 0, best_rows = 0;
   for (const Placement& placement : flight.placements) {
-    chosen_rows = std::max(chosen_rows, placement.sample_row + 1);
-    if (placement.logprobs > 0) best_rows = std::max(best_rows, placement.sample_row + 1);
+    chosen_rows = std::max(chosen_rows, placement.sample_row + placement.samples);
+    if (placement.logprobs > 0) best_rows = std::max(best_rows, placement.sample_row + placement.samples);
   }
   const Workspace& workspace = model_->workspace();
   copy(allocator_, flight.staging.chosen->first_rows(chosen_rows), workspace.chosen->first_rows(chosen_rows), stream_);
   copy(allocator_, flight.staging.best->first_rows(best_rows), workspace.best->first_rows(best_rows), stream_);
 }
 
-SequenceResult Rank::read_result(const Flight& flight, const Placement& placement) const {
-  if (placement.sample_row == kPadding) return {};
-  const TokenLogprob chosen = *flight.staging.chosen->row<TokenLogprob>(placement.sample_row);
-  SequenceResult result{{chosen}, {}};
-  if (placement.logprobs == 0) return result;
+void Rank::download_drafts(const Flight& flight) {
+  const auto reports = [](const Placement& placement) { return placement.reported_drafts > 0; };
+  if (std::none_of(flight.placements.begin(), flight.placements.end(), reports)) return;
+  copy(allocator_, *flight.staging.slots, *model_->workspace().slots, stream_);
+}
 
-  const TokenLogprob* row = flight.staging.best->row<TokenLogprob>(placement.sample_row);
-  auto& best = result.best.emplace_back(row, row + (chosen.token < 0 ? 0 : std::min(placement.logprobs, token_limit_)));
-  std::sort(best.begin(), best.end(), likelier);
+SequenceResult Rank::read_result(const Flight& flight, const Placement& placement) const {
+  SequenceResult result;
+  for (int row = placement.sample_row; row < placement.sample_row + placement.samples; ++row) {
+    const TokenLogprob chosen = *flight.staging.chosen->row<TokenLogprob>(row);
+    if (chosen.token == kRejected && row > placement.sample_row) break;
+    result.tokens.push_back(chosen);
+    if (placement.logprobs == 0) continue;
+    const TokenLogprob* first = flight.staging.best->row<TokenLogprob>(row);
+    auto& best =
+        result.best.emplace_back(first, first + (chosen.token < 0 ? 0 : std::min(placement.logprobs, token_limit_)));
+    std::sort(best.begin(), best.end(), likelier);
+  }
+  if (placement.reported_drafts > 0) {
+    allocator_.use_on_host("finish", {"slots", *flight.staging.slots, Access::read});
+    const int32_t* drafts = flight.staging.slots->row<SlotState>(placement.slot)->drafts;
+    result.drafts.assign(drafts, drafts + placement.reported_drafts);
+  }
   return result;
 }
 

@@ -20,7 +20,7 @@ class Rank {
   void load(const ModelSpec& spec, WeightSource& source);
   DeviceModel& model() { return *model_; }
   // Runs a step of nothing but padding, which leaves the cache and the slots alone.
-  void warm_up(int size);
+  void warm_up(GraphShape shape);
 
   int64_t steps_in_flight() const { return launched_ - finished_; }
   // The step is valid, and fewer than the plan allows are in flight.
@@ -47,6 +47,7 @@ class Rank {
   void upload_copies(const Step& step, const Flight& flight);
   void upload_masks(const Step& step, const Flight& flight);
   void download_results(const Flight& flight);
+  void download_drafts(const Flight& flight);
   SequenceResult read_result(const Flight& flight, const Placement& placement) const;
 
   Backend& backend_;

@@ -80,6 +80,7 @@ enum class FinishReason { stop, length, abort, error };
 struct Update {
   RequestId request = 0;
   std::vector<int32_t> tokens;  // new since the last update; a stop id comes last, with the finish reason
+  std::vector<int32_t> drafts;  // for a guide: what may follow those
   // For each of `tokens`, if they were asked for: the best, best first, and then the chosen one.
   std::vector<std::vector<TokenLogprob>> logprobs;
   int cached_tokens = 0;                      // of the prompt

@@ -10,15 +10,12 @@ namespace turbo {
 namespace {
 
 // Why a sample cannot be delivered; empty if it can.
-std::string fault_in(const SequenceResult& result, int position, int token_limit) {
-  const int32_t chosen = result.tokens.front().token;
+std::string fault_in(int32_t chosen, const std::vector<TokenLogprob>& best, int position, int token_limit) {
   if (chosen == kNotFinite) return concat("the model's logits for position ", position, " hold a NaN or an infinity");
   if (chosen == kNothingAllowed) return concat("every token is banned at position ", position);
   int32_t stray = chosen;
   const auto valid = [&](int32_t token) { return token >= 0 && token < token_limit; };
-  for (const auto& best : result.best) {
-    for (const TokenLogprob& entry : best) stray = valid(entry.token) ? stray : entry.token;
-  }
+  for (const TokenLogprob& entry : best) stray = valid(entry.token) ? stray : entry.token;
   if (valid(stray)) return "";
   return concat("the sampler returned token id ", stray, ", outside the vocabulary of ", token_limit, " tokens");
 }
@@ -45,6 +42,7 @@ void Scheduler::add(RequestId id, Job job) {
   Sequence& sequence = (job.guided ? parked_ : waiting_)[id];
   sequence.update.request = id;
   sequence.tokens = job.prompt;
+  sequence.acceptance = Acceptance(plan_.drafts.source);
   // The last token of an answer is never run.
   sequence.position_limit = sequence.length() + std::max(job.max_new_tokens - 1, 0);
   sequence.points = SnapshotPoints(job, plan_, page_tokens_);
@@ -82,22 +80,28 @@ void Scheduler::fail(RequestId id, std::string error) {
   report(*sequence);
 }
 
-void Scheduler::allow(RequestId id, TokenMask mask) {
+void Scheduler::allow(RequestId id, std::vector<TokenMask> masks) {
   Sequence* sequence = find_open(id);
   if (!sequence) return;
   if (!sequence->lacks_mask() || sequence->steps_in_flight > 0) return fail(id, "a mask came that was not asked for");
-  sequence->mask = std::move(mask);
+  judge_masks(*sequence, masks);
+  sequence->masks = std::move(masks);
   if (parked_.count(id)) waiting_.insert(parked_.extract(id));
 }
 
 std::optional<Step> Scheduler::schedule() {
   if (steps_in_flight() == plan_.steps_in_flight) return std::nullopt;
-  if ((steps_in_flight() > 0 && mask_is_due()) || !make_room_to_decode()) return std::nullopt;
+  if ((steps_in_flight() > 0 && (mask_is_due() || lookup_is_due())) || !make_room_to_decode()) return std::nullopt;
   Step step;
   Flight flight;
   add_decodes(step, flight);
+  const size_t decodes = step.sequences.size();
   const bool held_up_by_copies = admit();
   add_prefills(step, flight);
+  if (plan_.drafts.most > 0 && decodes > 0 && decodes == step.sequences.size() && !step.encoding) {
+    add_drafts(step, flight);
+    if (plan_.drafts.source == DraftSource::mtp) add_rounds(step, flight);
+  }
   if (!held_up_by_copies) add_saves(step, flight);
   if (step.sequences.empty() && !step.encoding) return std::nullopt;
   step.freed_pages = cache_.take_freed();
@@ -121,7 +125,8 @@ bool Scheduler::make_room_to_decode() {
   for (;; preempt_youngest()) {
     int needed = 0;
     for (const auto& [id, sequence] : running_) {
-      if (sequence.decoding()) needed += sequence.scheduled % page_tokens_ == 0;
+      if (sequence.decoding())
+        needed += sequence.scheduled == static_cast<int>(sequence.table.pages.size()) * page_tokens_;
     }
     if (needed <= states_.available()) return true;
     if (!flights_.empty()) return false;
@@ -203,15 +208,18 @@ StepSequence& Scheduler::enter(Sequence& sequence, int token_count, Step& step, 
   entry.rope_shifts = sequence.job.tiles.rope_shifts(entry.start, token_count);
   entry.prompt_length = sequence.prompt_length();
   if (sequence.prefilled) entry.sampling = sequence.job.sampling;
+  Flight::Member& member = flight.members.emplace_back(
+      Flight::Member{&sequence, entry.sampling != nullptr, std::exchange(sequence.held, 0)});
   if (entry.sampling && sequence.job.guided) {
-    entry.mask = std::exchange(sequence.mask, {});
-    entry.sampling = sampling_under(entry.mask, entry.sampling, sequence.length());
+    member.draft_masks = std::exchange(sequence.masks, {});
+    entry.masks.push_back(std::move(member.draft_masks.front()));
+    member.draft_masks.erase(member.draft_masks.begin());
+    entry.sampling = sampling_under(entry.masks.front(), entry.sampling, sequence.length());
   }
   sequence.scheduled += token_count;
   sequence.last_step = steps_;
   std::copy_n(sequence.table.pages.begin(), cache_.pages_for(sequence.scheduled), std::back_inserter(entry.pages));
   ++sequence.steps_in_flight;
-  flight.members.push_back({&sequence, entry.sampling != nullptr});
   return entry;
 }
 
@@ -233,7 +241,7 @@ void Scheduler::commit(StepResult result) {
     if (sequence.ended()) {
       // It was stopped or cancelled after this step was scheduled, so the result is dropped.
     } else if (flight.members[i].sampled) {
-      accept(sequence, result[i]);
+      accept(sequence, result[i], flight.members[i].drafts);
     } else if (sequence.prefilled && sequence.steps_in_flight == 0) {
       sequence.update.logits = std::move(sequence.job.logits);
       sequence.update.finish_reason = FinishReason::length;
@@ -242,25 +250,36 @@ void Scheduler::commit(StepResult result) {
   }
 }
 
-void Scheduler::accept(Sequence& sequence, SequenceResult& result) {
-  require(result.tokens.size() == 1, "a sample returned ", result.tokens.size(), " tokens");
+void Scheduler::accept(Sequence& sequence, SequenceResult& result, int drafts) {
+  const int accepted = static_cast<int>(result.tokens.size()) - 1;
+  require(accepted >= 0 && accepted <= drafts, "a sequence with ", drafts, " drafts returned ", accepted + 1,
+          " tokens");
+  sequence.scheduled -= drafts - accepted;
+  drafted_ += drafts;
+  accepted_ += accepted;
+  result.best.resize(result.tokens.size());
+  for (int i = 0; i <= accepted; ++i) {
+    accept_token(sequence, result.tokens[i], std::move(result.best[i]));
+    if (sequence.ended()) return;
+    if (plan_.drafts.most > 0) learn(sequence, i < drafts, i < accepted);
+  }
+  if (sequence.job.guided) offer_drafts(sequence, std::move(result.drafts));
+}
+
+void Scheduler::accept_token(Sequence& sequence, TokenLogprob chosen, std::vector<TokenLogprob> best) {
   const Job& job = sequence.job;
   Update& update = sequence.update;
-  update.error = fault_in(result, sequence.length(), vocabulary_.token_limit);
+  update.error = fault_in(chosen.token, best, sequence.length(), vocabulary_.token_limit);
   if (!update.error.empty()) {
     update.finish_reason = FinishReason::error;
-    update.fault = result.tokens.front().token != kNothingAllowed;
+    update.fault = chosen.token != kNothingAllowed;
     return;
   }
   publish(sequence);
 
-  const TokenLogprob chosen = result.tokens.front();
   sequence.tokens.push_back(chosen.token);
   update.tokens.push_back(chosen.token);
-  if (job.logprobs) {
-    result.best.resize(1);
-    update.logprobs.emplace_back(std::move(result.best.front())).push_back(chosen);
-  }
+  if (job.logprobs) update.logprobs.emplace_back(std::move(best)).push_back(chosen);
   if (std::binary_search(job.stop_ids.begin(), job.stop_ids.end(), chosen.token)) {
     update.finish_reason = FinishReason::stop;
   } else if (sequence.length() > sequence.position_limit) {
@@ -300,7 +319,7 @@ void Scheduler::vacate(Sequence& sequence) {
   release_state(sequence);
   cache_.release(std::exchange(sequence.table, {}).pages);
   free_slots_.push_back(sequence.slot);
-  sequence.scheduled = 0;
+  sequence.scheduled = sequence.held = 0;
   sequence.prefilled = false;
 }
 
@@ -316,6 +335,8 @@ Stats Scheduler::stats() const {
   stats.pages_in_use = cache_.pool().in_use() - states_.snapshot_blocks();
   stats.pages_cached = cache_.pool().cached() + states_.snapshot_blocks();
   stats.preemptions = preemptions_;
+  stats.drafted_tokens = drafted_;
+  stats.accepted_tokens = accepted_;
   stats.encoded_tiles = tiles_.encoded_tiles();
   return stats;
 }

@@ -9,6 +9,8 @@
 
 #include "turbo/cache/page_cache.h"
 #include "turbo/cache/state_store.h"
+#include "turbo/engine/draft_length.h"
+#include "turbo/engine/ngram_lookup.h"
 #include "turbo/engine/plan.h"
 #include "turbo/engine/request.h"
 #include "turbo/engine/snapshot_points.h"
@@ -26,6 +28,8 @@ struct Stats {
   int pages_cached = 0;  // held only by the prefix index, or by snapshots of states
   int64_t preemptions = 0;
   int64_t encoded_tiles = 0;
+  int64_t drafted_tokens = 0;  // that steps have verified
+  int64_t accepted_tokens = 0;
   std::optional<std::string> fault;  // why the engine has stopped
 };
 
@@ -41,8 +45,9 @@ class Scheduler {
   // These three ignore a request that has ended.
   void cancel(RequestId id);
   void fail(RequestId id, std::string error);
-  // A guided request needs one mask at first, and one after each token. A mask out of turn fails its request.
-  void allow(RequestId id, TokenMask mask);
+  // A guided request needs one mask at first, and one after each update. A mask out of turn fails its request.
+  // Any more are for the samples after the update's drafts, of which no others are verified.
+  void allow(RequestId id, std::vector<TokenMask> masks);
 
   // The next step, or none if there is no work, all of it waits for masks, or a step in flight must be committed first.
   std::optional<Step> schedule();
@@ -69,16 +74,20 @@ class Scheduler {
 
   struct Sequence {
     Job job;
-    std::vector<int32_t> tokens;  // the prompt, then what has been committed
-    int position_limit = 0;       // the most tokens that it can ever have in the cache
-    Update update;                // not yet handed out
-    TokenMask mask;               // for its next sample, until that is scheduled
+    std::vector<int32_t> tokens;   // the prompt, then what has been committed
+    int position_limit = 0;        // the most tokens that it can ever have in the cache
+    Update update;                 // not yet handed out
+    std::vector<TokenMask> masks;  // for its next samples, until the first is scheduled
     SnapshotPoints points;
+    NgramLookup lookup;
+    Acceptance acceptance;
+    size_t offered = 0;  // drafts, to its guide
 
     // The rest holds while it is running.
     int slot = 0;
     PageTable table;
-    int scheduled = 0;                 // tokens that are in the cache, or that a step in flight puts there
+    int scheduled = 0;                 // tokens that are in the cache, or that steps in flight may put there
+    int held = 0;                      // drafts that its last step leaves in its slot
     bool prefilled = false;            // all of `tokens` has been scheduled, so its next token is on the device
     int steps_in_flight = 0;           // each copy of its state counts as one more
     int64_t last_step = 0;             // the number of the last that held it
@@ -93,7 +102,7 @@ class Scheduler {
     bool ended() const { return update.finish_reason.has_value(); }
     bool prefilling() const { return !ended() && !prefilled; }
     bool will_decode() const { return !ended() && prefilled && scheduled < position_limit; }
-    bool lacks_mask() const { return job.guided && mask.empty(); }
+    bool lacks_mask() const { return job.guided && masks.empty(); }
     bool decoding() const { return will_decode() && !lacks_mask(); }
   };
 
@@ -102,6 +111,9 @@ class Scheduler {
     struct Member {
       Sequence* sequence;
       bool sampled;
+      int held;  // as of the step before
+      std::vector<TokenMask> draft_masks{};
+      int drafts = 0;  // that it verifies
     };
     struct Copy {
       Sequence* sequence;
@@ -110,6 +122,7 @@ class Scheduler {
     std::vector<Member> members;         // in the order of Step::sequences
     std::vector<PageId> replaced_pages;  // that no table holds any more, and no later step reads
     std::vector<Copy> copies;
+    bool verifies = false;
   };
 
   bool hybrid() const { return plan_.state_blocks > 0; }
@@ -128,10 +141,22 @@ class Scheduler {
   void add_chunk(Sequence& sequence, int token_count, Step& step, Flight& flight);
   StepSequence& enter(Sequence& sequence, int token_count, Step& step, Flight& flight);
 
-  void accept(Sequence& sequence, SequenceResult& result);
+  void accept(Sequence& sequence, SequenceResult& result, int drafts);
+  void accept_token(Sequence& sequence, TokenLogprob chosen, std::vector<TokenLogprob> best);
   void publish(Sequence& sequence);
   void report(Sequence& sequence);
   void vacate(Sequence& sequence);
+
+  // scheduler_drafts.cpp
+  bool lookup_is_due() const;
+  void add_drafts(Step& step, Flight& flight);
+  void add_rounds(Step& step, const Flight& flight);
+  Prospect prospect_of(const Flight::Member& member) const;
+  std::vector<int32_t> next_drafts(const Sequence& sequence, int unseen, int count) const;
+  bool extend(Sequence& sequence, StepSequence& entry, int positions);
+  void learn(Sequence& sequence, bool was_drafted, bool was_accepted);
+  void offer_drafts(Sequence& sequence, std::vector<int32_t> made);
+  void judge_masks(Sequence& sequence, std::vector<TokenMask>& masks);
 
   // scheduler_snapshots.cpp
   int resumable_tokens(const Sequence& sequence, int count) const;
@@ -157,6 +182,7 @@ class Scheduler {
   std::vector<RequestId> admitted_;
   int64_t steps_ = 0;  // scheduled so far
   int64_t preemptions_ = 0;
+  int64_t drafted_ = 0, accepted_ = 0;
   int64_t queue_visits_ = 0;
 };
 

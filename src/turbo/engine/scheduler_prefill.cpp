@@ -93,6 +93,7 @@ void Scheduler::add_chunk(Sequence& sequence, int token_count, Step& step, Fligh
   sequence.prefilled = start + token_count == sequence.length();
   StepSequence& entry = enter(sequence, token_count, step, flight);
   entry.tokens.assign(sequence.tokens.begin() + start, sequence.tokens.begin() + start + token_count);
+  if (!sequence.prefilled) entry.next_token = sequence.tokens[start + token_count];
   entry.embeddings = tiles_.read(reader, token_count);
   if (entry.sampling && entry.sampling->row.penalized()) {
     entry.history = sequence.job.tiles.without_placeholders(sequence.tokens);

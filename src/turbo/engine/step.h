@@ -18,24 +18,28 @@ namespace turbo {
 using TokenMask = std::vector<uint32_t>;
 
 struct SamplingParams {
-  // The executor fills in `sequence`, `first_bias`, `bias_count` and `mask`.
+  // The executor fills in `sequence`, `first_bias`, `bias_count`, `mask` and `drafts`.
   SampleRow row = kGreedyRow;
   std::vector<TokenBias> biases;
 };
 
 struct StepSequence {
   int slot = 0;
-  int start = 0;                // the position of its first token
+  int start = 0;                // the position of its first token; at most this, if it has drafts in flight
   std::vector<int32_t> tokens;  // empty: one token, which the previous step leaves on the device with its position
-  std::vector<int32_t> pages;   // enough for all positions up to its last token
+  std::vector<int32_t> pages;   // enough for all positions up to its last token, and for its rounds
   std::vector<int32_t> state;   // the Plan::state_blocks blocks of its recurrent state
   // Those of `tokens` whose embeddings are an image's, from the table where these wait.
   std::vector<EmbeddingRun> embeddings{};
   // One for each token, but the last stands for all that follow, and none for zeros.
   std::vector<RopeShift> rope_shifts{};
-  // Set if its last token is followed by a sample.
+  // Guesses at what follows a token that is on the device. kFromSlot stands for one that the last step's rounds made.
+  std::vector<int32_t> drafts{};
+  bool drafting = false;   // it takes part in the step's rounds
+  int32_t next_token = 0;  // after `tokens`, if that is not sampled; the MTP head reads it
+  // Set if its last token is followed by a sample. With drafts, so is each of its tokens.
   std::shared_ptr<const SamplingParams> sampling;
-  TokenMask mask;  // of that sample; empty for none
+  std::vector<TokenMask> masks;  // one for each sample, or none
   // For a penalized sequence's first sample in this slot: all its tokens so far, from which its counts are made.
   // Those of images are kPadding.
   std::vector<int32_t> history;
@@ -43,7 +47,8 @@ struct StepSequence {
   // If set, [tokens, vocabulary] floats of host memory for the logits of every token.
   float* logits = nullptr;
 
-  int token_count() const { return tokens.empty() ? 1 : static_cast<int>(tokens.size()); }
+  bool decodes() const { return tokens.size() <= 1; }  // as Batch has it
+  int token_count() const { return static_cast<int>(tokens.empty() ? 1 + drafts.size() : tokens.size()); }
 };
 
 // The vision encoder's part of a step, which runs before the decoder's. Work on some tiles may span several steps, and
@@ -64,12 +69,16 @@ struct Step {
   // for each batch slot, and no block in it is both a source and a target.
   std::vector<BlockCopy> restores{}, saves{};
   Encoding encoding{};
+  int rounds =
+      0;  // of the MTP head, at the end. Rounds and drafts are only for a step whose sequences have no `tokens`.
 };
 
 // Ids are as the device gave them. The scheduler checks them, so that a bad one fails only its own request.
 struct SequenceResult {
-  std::vector<TokenLogprob> tokens;             // none, or one, which may be kNotFinite or kNothingAllowed
+  // None, or the drafts that were accepted and then one more, which may be kNotFinite or kNothingAllowed.
+  std::vector<TokenLogprob> tokens;
   std::vector<std::vector<TokenLogprob>> best;  // for each of `tokens`, best first, if logprobs were asked for
+  std::vector<int32_t> drafts{};                // what the rounds made, for a sequence with masks
 };
 
 using StepResult = std::vector<SequenceResult>;  // in the order of Step::sequences

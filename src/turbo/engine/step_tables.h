@@ -16,14 +16,15 @@ struct StepShape {
   int samples = 0;
   int decoding = 0;  // as in Batch
   int longest = 0;
+  int width = 1;
 
   static StepShape of(const Step& step);
-  // `size` sequences, each with one token and a sample row.
-  static StepShape decode(int size) { return {size, size, size, size, 0}; }
+  // Each token has a sample row.
+  static StepShape decode(int size, int width = 1) { return {size, size * width, size * width, size, 0, width}; }
 
   bool operator==(const StepShape& other) const {
     return sequences == other.sequences && tokens == other.tokens && samples == other.samples &&
-           decoding == other.decoding && longest == other.longest;
+           decoding == other.decoding && longest == other.longest && width == other.width;
   }
 };
 
@@ -40,6 +41,12 @@ struct StepTables {
   Tensor sampled_tokens;  // [samples, 1]: the token whose logits each row takes
   Tensor states;          // [sequences, state_blocks]; absent if that is 0
   Tensor rope_shifts;     // [tokens] RopeShift; absent without multimodal RoPE
+  // With an MTP head: what Accept fills in for it, over what the host knows.
+  Tensor next_ids, last_tokens;
+  // Likewise, the batch of its rounds: one token and one sample row for each sequence, or padding.
+  struct {
+    Tensor sequences, token_ids, sample_rows, rope_shifts;
+  } rounds;
   // Two views of the rest of the block, where the page tables come first and the biases follow them.
   Tensor pages;
   Tensor biases;
@@ -48,9 +55,12 @@ struct StepTables {
 // Where one of a step's sequences lies in the tables.
 struct Placement {
   int first_token = 0;
-  int sample_row = kPadding;
+  int sample_row = kPadding;  // its first
+  int samples = 0;
   int logprobs = 0;
   int mask_row = kNoMask;  // masks lie in a buffer of their own, without gaps
+  int slot = 0;
+  int reported_drafts = 0;  // of its slot, which go back with its result
 };
 
 // Throws unless every count, token id, page and slot is within the plan, so that no kernel reads outside a buffer.

@@ -37,10 +37,10 @@ class Team : public Executor {
     check_kernels(spec);
     load(spec, source);
     tune();
-    warm_up(1);
-    for (const int size : plan_.graph_sizes) {
-      prepare([size](Rank& rank) { rank.model().capture(size); });
-      warm_up(size);  // the driver finishes building a graph at its first launch
+    warm_up({});
+    for (const GraphShape shape : plan_.graphs()) {
+      prepare([shape](Rank& rank) { rank.model().capture(shape); });
+      warm_up(shape);  // the driver finishes building a graph at its first launch
     }
     for (const auto& backend : devices_.backends) backend->allocator().seal();
   }
@@ -114,9 +114,9 @@ class Team : public Executor {
     }
   }
 
-  void warm_up(int size) {
+  void warm_up(GraphShape shape) {
     const Group::Watch watch = watch_for_stall("warming up");
-    round([&](int rank) { ranks_[rank]->warm_up(size); });
+    round([&](int rank) { ranks_[rank]->warm_up(shape); });
   }
 
   // A round that runs no collective, and leaves the devices idle.
@@ -205,6 +205,8 @@ std::unique_ptr<Executor> load_team(Devices devices, const ModelSpec& spec, cons
   require(static_cast<int>(devices.backends.size()) == plan.tp && connected == plan.tp, "tp: the plan is for ", plan.tp,
           " ranks, but ", devices.backends.size(), " are open and ", connected, " connected");
   require<OutOfMemoryError>(plan.fits, plan.refusal);
+  require((plan.drafts.source == DraftSource::mtp) == spec.mtp.has_value(),
+          "the plan and the model disagree about an MTP head");
   require(plan.images.has_value() == spec.vision.has_value(), "the plan and the model disagree about a vision encoder");
   auto team = std::make_unique<Team>(std::move(devices), plan, spec.token_limit);
   team->start(spec, source);

@@ -6,7 +6,8 @@ namespace turbo {
 
 Workspace::Workspace(const Plan& plan, int rank, const Decoder& decoder, DType activation, const Allocate& allocate) {
   const Needs& needs = decoder.needs();
-  const int64_t tokens = plan.limits.tokens, sequences = plan.limits.sequences, vocabulary = plan.limits.vocabulary;
+  const int64_t tokens = plan.limits.tokens, vocabulary = plan.limits.vocabulary;
+  const int64_t sequences = plan.max_batch_size, samples = plan.limits.sequences;
   const int64_t table_values = StepTables::capacity(plan);
   constexpr int64_t kChosenColumns = kRecordColumns<TokenLogprob>, kBestColumns = kMaxLogprobs * kChosenColumns;
 
@@ -15,14 +16,16 @@ Workspace::Workspace(const Plan& plan, int rank, const Decoder& decoder, DType a
   inner = allocate("inner", activation, tokens, needs.inner_width, Memory::device);
   queries = allocate("queries", activation, tokens, needs.query_width, Memory::device);
   gathered = allocate("gathered", activation, tokens, needs.gathered_width, Memory::device);
+  if (needs.drafting_width > 0)
+    drafting = allocate("drafting", DType::f32, tokens, needs.drafting_width, Memory::device);
   tables = allocate("tables", DType::i32, table_values, 1, Memory::device);
   positions = allocate("positions", DType::i32, tokens, 1, Memory::device);
   cache_rows = allocate("cache rows", DType::i32, tokens, 1, Memory::device);
   slots = allocate("slots", DType::i32, sequences, kRecordColumns<SlotState>, Memory::device);
-  chosen = allocate("chosen", DType::i32, sequences, kChosenColumns, Memory::device);
+  chosen = allocate("chosen", DType::i32, samples, kChosenColumns, Memory::device);
   if (plan.tp > 1) {
-    logit_shares = allocate("logit shares", DType::f32, sequences * (rank == 0 ? plan.tp : 1), needs.logit_columns,
-                            Memory::device);
+    logit_shares =
+        allocate("logit shares", DType::f32, samples * (rank == 0 ? plan.tp : 1), needs.logit_columns, Memory::device);
   }
   for (int step = 0; step < plan.steps_in_flight; ++step) {
     staging.emplace_back().tables = allocate("staged tables", DType::i32, table_values, 1, Memory::pinned);
@@ -45,14 +48,16 @@ Workspace::Workspace(const Plan& plan, int rank, const Decoder& decoder, DType a
   }
   if (rank != 0) return;
 
-  logits = allocate("logits", DType::f32, sequences, vocabulary, Memory::device);
-  masks = allocate("masks", DType::i32, sequences, mask_words(vocabulary), Memory::device);
+  logits = allocate("logits", DType::f32, samples, vocabulary, Memory::device);
+  masks = allocate("masks", DType::i32, samples, mask_words(vocabulary), Memory::device);
   counts = allocate("counts", DType::u16, sequences, vocabulary, Memory::device);
-  best = allocate("best", DType::i32, sequences, kBestColumns, Memory::device);
+  best = allocate("best", DType::i32, samples, kBestColumns, Memory::device);
   for (Staging& step : staging) {
-    step.masks = allocate("staged masks", DType::i32, sequences, mask_words(vocabulary), Memory::pinned);
-    step.chosen = allocate("staged chosen", DType::i32, sequences, kChosenColumns, Memory::pinned);
-    step.best = allocate("staged best", DType::i32, sequences, kBestColumns, Memory::pinned);
+    step.masks = allocate("staged masks", DType::i32, samples, mask_words(vocabulary), Memory::pinned);
+    step.chosen = allocate("staged chosen", DType::i32, samples, kChosenColumns, Memory::pinned);
+    step.best = allocate("staged best", DType::i32, samples, kBestColumns, Memory::pinned);
+    if (plan.drafts.source == DraftSource::mtp)
+      step.slots = allocate("staged slots", DType::i32, sequences, kRecordColumns<SlotState>, Memory::pinned);
   }
   for (int64_t slot = 0; slot < sequences; ++slot) {
     staged_counts.push_back(allocate("staged counts", DType::u16, 1, vocabulary, Memory::pinned));

@@ -16,23 +16,23 @@ struct Workspace {
 
   // The pinned memory of one step in flight.
   struct Staging {
-    Buffer tables, copies, masks, chosen, best, pixels;
+    Buffer tables, copies, masks, chosen, best, slots, pixels;
   };
 
-  // Of the plan, it reads `limits`, `state_blocks`, `steps_in_flight`, `images` and `tp`. Rank 0, which samples,
-  // has the most.
+  // Of the plan, it reads `limits`, `max_batch_size`, `drafts`, `state_blocks`, `steps_in_flight`, `images` and `tp`.
+  // Rank 0, which samples, has the most.
   Workspace(const Plan& plan, int rank, const Decoder& decoder, DType activation, const Allocate& allocate);
 
-  Activations activations() const { return {*residual, *normed, *inner, *queries, *gathered}; }
+  Activations activations() const { return {*residual, *normed, *inner, *queries, *gathered, *drafting}; }
 
-  Buffer residual, normed, inner, queries, gathered;
+  Buffer residual, normed, inner, queries, gathered, drafting;
   Buffer tables;                 // the block of StepTables
   Buffer copies;                 // of CopyBlocks: a step's restores, then its saves
   Buffer positions, cache_rows;  // of Batch
-  Buffer slots;                  // of BeginStep and Sample
-  // With several ranks, [sequences, Needs::logit_columns] f32; on rank 0 there follow as many rows for each other rank.
+  Buffer slots;                  // of BeginStep and Accept
+  // With several ranks, [samples, Needs::logit_columns] f32; on rank 0 there follow as many rows for each other rank.
   Buffer logit_shares;
-  Buffer logits;                       // [sequences, vocabulary] f32
+  Buffer logits;                       // [samples, vocabulary] f32
   Buffer masks, counts, chosen, best;  // of Sample
   // The encoder shares the activations above, and has these to itself, since they outlast a step.
   VisionBuffers vision;

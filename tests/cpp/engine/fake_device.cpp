@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "turbo/core/error.h"
 #include "turbo/engine/device_images.h"
@@ -82,17 +83,21 @@ void FakeDevice::check(const Step& step) const {
   validate_images(step, plan_);
   std::set<int> slots;
   int tokens = 0;
-  int prompt_tokens = 0;
+  int prompt_tokens = 0, drafts = 0;
   for (const StepSequence& sequence : step.sequences) {
-    const int end = sequence.start + sequence.token_count();
+    const int end = sequence.start + sequence.token_count() + (sequence.drafting ? step.rounds - 1 : 0);
     require(slots.insert(sequence.slot).second, "a slot is in a step twice");
     require(end <= plan_.session_len, "a sequence is longer than the session");
     require(static_cast<int>(sequence.pages.size()) == ceil_div(end, page_tokens_), "a page table has the wrong size");
     require(static_cast<int>(sequence.state.size()) == plan_.state_blocks, "a state has the wrong size");
     tokens += sequence.token_count();
+    drafts += static_cast<int>(sequence.drafts.size());
     prompt_tokens += static_cast<int>(sequence.tokens.size());
   }
   require(tokens <= plan_.step_tokens && prompt_tokens <= plan_.prefill_chunk, "a step has too many tokens");
+  require(drafts + step.rounds == 0 || prompt_tokens == 0, "a step with a prompt has drafts");
+  require((drafts == 0 || tokens <= plan_.drafts.tokens) && step.rounds <= plan_.drafts.most,
+          "a step has too many drafts");
   const auto copies = static_cast<int>(std::max(step.restores.size(), step.saves.size()));
   require(copies <= plan_.max_batch_size * plan_.state_blocks, "a step has too many copies");
 
@@ -102,9 +107,10 @@ void FakeDevice::check(const Step& step) const {
       require(!freed.count(page), "a page was freed under a step in flight");
     for (const StepSequence& earlier : unfinished.sequences) {
       for (const StepSequence& later : step.sequences) {
-        require(
-            later.slot != earlier.slot || (later.start > earlier.start && !(earlier.sampling && !later.tokens.empty())),
-            "a slot was reused under a step in flight");
+        require(later.slot != earlier.slot ||
+                    ((later.start > earlier.start || (plan_.drafts.most > 0 && later.tokens.empty())) &&
+                     !(earlier.sampling && !later.tokens.empty())),
+                "a slot was reused under a step in flight");
       }
     }
   }
@@ -118,7 +124,7 @@ StepResult FakeDevice::finish() {
   copy(step.restores);
   if (step.encoding) encoder_.run(step.encoding);
   StepResult result;
-  for (const StepSequence& sequence : step.sequences) result.push_back(run(sequence));
+  for (const StepSequence& sequence : step.sequences) result.push_back(run(sequence, step.rounds));
   for (const BlockCopy& save : step.saves) require(*block(save.target) == kUnwritten, "a live block was overwritten");
   copy(step.saves);
   return result;
@@ -150,43 +156,80 @@ void FakeDevice::write_state(const StepSequence& sequence, uint64_t state) {
   }
 }
 
-SequenceResult FakeDevice::run(const StepSequence& sequence) {
+SequenceResult FakeDevice::run(StepSequence sequence, int rounds) {
   Slot& slot = slots_.at(sequence.slot);
   std::vector<int32_t> tokens = sequence.tokens;
   if (tokens.empty()) {
-    require(slot.next_token && slot.length == sequence.start, "a slot does not hold this sequence's next token");
+    const bool placed = slot.length == sequence.start || (slot.length < sequence.start && plan_.drafts.most > 0);
+    require(slot.next_token && placed, "a slot does not hold this sequence's next token");
+    sequence.start = slot.length;
     tokens = {*slot.next_token};
+    for (const int32_t given : sequence.drafts)
+      tokens.push_back(given == kFromSlot ? slot.drafts.at(tokens.size() - 1) : given);
+  } else {
+    slot.state.reset();
   }
   slot.next_token.reset();
-  slot.length = sequence.start + sequence.token_count();
-
-  const bool corrupting = sequence.sampling && sequence.sampling->row.seed_low == kCorruptingSeed;
-  uint64_t before = 0;
-  uint64_t context = 0;
-  for (int position = 0; position < slot.length; ++position) {
-    uint64_t& cell = cells_.at(sequence.pages[position / page_tokens_] * page_tokens_ + position % page_tokens_);
-    const int row = position - sequence.start;
-    require((cell == kUnwritten) == (row >= 0), row >= 0 ? "a live cell was overwritten" : "a dead cell was read");
-    if (row == 0 && !sequence.state.empty()) before = read_state(sequence);
-    if (row >= 0) cell = corrupting ? kNan : next_cell(before, tokens[row], encoder_.input(sequence, row));
-    before = cell;
-    context = attend(context, cell);
-    for (int token = 0; sequence.logits && row >= 0 && token < kFakeVocabulary.size; ++token) {
-      sequence.logits[row * kFakeVocabulary.size + token] = logit_of(context, token);
-    }
-  }
-  write_state(sequence, before);
-  if (!sequence.sampling) return {};
-
+  slot.drafts.clear();
   if (!sequence.history.empty()) slot.counts = 0;
   for (int i = 0; i < static_cast<int>(sequence.history.size()); ++i) {
     if (sequence.history[i] != kPadding) slot.counts += count_of(sequence.history[i], i < sequence.prompt_length);
   }
-  SequenceResult result = sample(context, slot.counts, slot.length, sequence.prompt_length, *sequence.sampling,
-                                 sequence.mask.empty() ? ~0u : sequence.mask[0]);
-  slot.next_token = std::max(result.tokens[0].token, 0);
-  slot.counts += count_of(*slot.next_token, false);
+
+  uint64_t before = 0;
+  uint64_t context = 0;
+  for (int position = 0; position < sequence.start + sequence.token_count(); ++position) {
+    const bool written = position >= sequence.start;
+    require((cell(sequence, position) == kUnwritten) == written,
+            written ? "a live cell was overwritten" : "a dead cell was read");
+    if (!written) context = attend(context, before = cell(sequence, position));
+  }
+  if (!sequence.state.empty()) before = std::exchange(slot.state, std::nullopt).value_or(read_state(sequence));
+
+  const bool corrupting = sequence.sampling && sequence.sampling->row.seed_low == kCorruptingSeed;
+  const int certain = tokens.size() - sequence.drafts.size();
+  SequenceResult result;
+  for (int row = 0; row < certain || (row < sequence.token_count() && result.tokens.back().token == tokens[row]);
+       ++row) {
+    before = corrupting ? kNan : next_cell(before, tokens[row], encoder_.input(sequence, row));
+    cell(sequence, sequence.start + row) = before;
+    context = attend(context, before);
+    slot.length = sequence.start + row + 1;
+    for (int token = 0; sequence.logits && token < kFakeVocabulary.size; ++token) {
+      sequence.logits[row * kFakeVocabulary.size + token] = logit_of(context, token);
+    }
+    if (row + 1 == certain) write_state(sequence, before);
+    if (row >= certain) slot.state = before;
+    if (row + 1 < certain || !sequence.sampling) continue;
+    const SequenceResult own = sample(context, slot.counts, slot.length, sequence.prompt_length, *sequence.sampling,
+                                      sequence.masks.empty() ? ~0u : sequence.masks.at(row + 1 - certain)[0]);
+    result.tokens.push_back(own.tokens[0]);
+    result.best.insert(result.best.end(), own.best.begin(), own.best.end());
+    slot.next_token = std::max(own.tokens[0].token, 0);
+    slot.counts += count_of(*slot.next_token, false);
+  }
+  if (sequence.drafting) slot.drafts = draft(sequence, rounds, before, context);
+  if (!sequence.masks.empty()) result.drafts = slot.drafts;
   return result;
+}
+
+std::vector<int32_t> FakeDevice::draft(const StepSequence& sequence, int rounds, uint64_t before, uint64_t context) {
+  const Slot& slot = slots_.at(sequence.slot);
+  std::vector<int32_t> drafts;
+  uint64_t counts = slot.counts;
+  for (int32_t round = 0, token = *slot.next_token; round < rounds; ++round) {
+    require(round == 0 || cell(sequence, slot.length - 1 + round) == kUnwritten, "a round overwrote a live cell");
+    before = next_cell(before, token, encoder_.input(sequence, round));
+    context = attend(context, before);
+    token = std::max(sample(context, counts, slot.length + round + 1, sequence.prompt_length, *sequence.sampling, ~0u)
+                         .tokens[0]
+                         .token,
+                     0);
+    if (mix_bits(context) % 1000 >= hits * 1000) token = (token + 1) % kFakeVocabulary.token_limit;
+    counts += count_of(token, false);
+    drafts.push_back(token);
+  }
+  return drafts;
 }
 
 void Answer::add(const Update& update) {

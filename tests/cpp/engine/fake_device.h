@@ -22,6 +22,7 @@ inline constexpr uint64_t kStraySeed = 2;       // its third sample is outside t
 // It runs a step as late as it can, reading and writing a cache through the page tables, and draws each token from a
 // hash of all that it reads back. It throws on a step that breaks a rule of step.h or a limit of the plan.
 // If the plan has state blocks, they hold a hash of all the tokens so far, from which each new cell is made.
+// Its MTP head is the model itself, without masks, and `hits` says how often that is not made to miss.
 class FakeDevice : public Executor {
  public:
   FakeDevice(const Plan& plan, int page_tokens);
@@ -29,19 +30,27 @@ class FakeDevice : public Executor {
   void launch(const Step& step) override;
   StepResult finish() override;
 
+  double hits = 0.75;
+
  private:
   struct Slot {
     int length = 0;
     std::optional<int32_t> next_token;
-    uint64_t counts = 0;  // a digest
+    uint64_t counts = 0;            // a digest
+    std::optional<uint64_t> state;  // after its accepted drafts, which the blocks lack
+    std::vector<int32_t> drafts;
   };
 
   void check(const Step& step) const;
   void copy(const std::vector<BlockCopy>& copies);
   uint64_t read_state(const StepSequence& sequence);
   void write_state(const StepSequence& sequence, uint64_t state);
-  SequenceResult run(const StepSequence& sequence);
+  SequenceResult run(StepSequence sequence, int rounds);
+  std::vector<int32_t> draft(const StepSequence& sequence, int rounds, uint64_t before, uint64_t context);
 
+  uint64_t& cell(const StepSequence& sequence, int position) {
+    return block(sequence.pages.at(position / page_tokens_))[position % page_tokens_];
+  }
   uint64_t* block(int32_t index) { return &cells_.at(index * page_tokens_); }
 
   Plan plan_;

@@ -15,7 +15,7 @@ namespace {
 
 bool has_mask(const Step& step) {
   return std::any_of(step.sequences.begin(), step.sequences.end(),
-                     [](const StepSequence& sequence) { return !sequence.mask.empty(); });
+                     [](const StepSequence& sequence) { return !sequence.masks.empty(); });
 }
 
 TEST(Guided, WithoutItsFirstMaskARequestTakesNoSlot) {

@@ -277,8 +277,7 @@ TEST_P(RankTest, EachSampleObeysItsOwnMaskAndASequenceMaySitStepsOut) {
                                                       : sequence_in(slot, lengths[slot]++, {}, SamplingParams{}));
         if (slot == 0) continue;
         const int32_t token = tokens[slot].emplace_back(forced(slot, lengths[slot]));
-        sequence.mask.resize(mask_words(kTokenLimit));
-        sequence.mask[token / 32] = 1u << token % 32;
+        sequence.masks.emplace_back(mask_words(kTokenLimit))[token / 32] = 1u << token % 32;
       }
       rank->launch(step);
       ++launched;
@@ -353,7 +352,9 @@ TEST_P(RankTest, AStepOutsideThePlanNeverReachesTheDevice) {
       [](Step&, StepSequence& s) { s.start = INT32_MAX; },
       [](Step&, StepSequence& s) { s.tokens.resize(120); },
       [](Step&, StepSequence& s) { s = sequence_in(0, 0, {1}, SamplingParams{{}, {{kVocabulary, 1, 0}}}); },
-      [](Step&, StepSequence& s) { s = sequence_in(0, 0, {1}, SamplingParams{}), s.mask.resize(kVocabulary); },
+      [](Step&, StepSequence& s) { s = sequence_in(0, 0, {1}, SamplingParams{}), s.masks.emplace_back(kVocabulary); },
+      [](Step&, StepSequence& s) { s = sequence_in(0, 1, {}, SamplingParams{}), s.drafts = {1}; },
+      [](Step& step, StepSequence&) { step.rounds = 1; },
       [](Step& step, StepSequence&) { step.freed_pages = {-1}; },
       [](Step& step, StepSequence&) { step.sequences.resize(7, sequence_in(0, 0, {1})); },
   };
@@ -381,7 +382,7 @@ TEST_P(RankTest, ThePlanIsExactlyWhatIsAllocatedEvenUnderTheWorstStep) {
   Step fullest{{sequence_in(0, 0, random_tokens(plan.prefill_chunk), sampling)}, {}};
   for (int slot = 1; slot < plan.max_batch_size; ++slot)
     fullest.sequences.push_back(sequence_in(slot, 0, {1}, sampling));
-  for (StepSequence& sequence : fullest.sequences) sequence.mask.assign(mask_words(kTokenLimit), ~0u);
+  for (StepSequence& sequence : fullest.sequences) sequence.masks.emplace_back(mask_words(kTokenLimit), ~0u);
   for (const SequenceResult& result : run(*rank, fullest)) EXPECT_GE(result.tokens.at(0).token, 0);
 
   const int64_t planned = plan.weights_bytes + plan.workspace_bytes + plan.cache_bytes;

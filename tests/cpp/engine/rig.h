@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 #include <vector>
 
@@ -33,7 +34,14 @@ struct Rig {
 
   void allow(RequestId id) {
     owed_masks.erase(id);
-    scheduler.allow(id, {fake_mask(requests[id], answers[id].tokens)});
+    std::vector<int32_t> tokens = answers[id].tokens;
+    std::vector<TokenMask> masks = {{fake_mask(requests[id], tokens)}};
+    for (const int32_t draft : offered[id]) {
+      if (draft >= kFakeVocabulary.token_limit || !allows(masks.back().data(), draft)) break;
+      tokens.push_back(draft);
+      masks.push_back({fake_mask(requests[id], tokens)});
+    }
+    scheduler.allow(id, masks);
     collect();
   }
 
@@ -76,6 +84,7 @@ struct Rig {
   void collect() {
     for (const Update& update : scheduler.take_updates()) {
       answers[update.request].add(update);
+      offered[update.request] = update.drafts;
       if (guided[update.request]) owed_masks.insert(update.request);
       if (update.finish_reason) owed_masks.erase(update.request);
     }
@@ -88,6 +97,7 @@ struct Rig {
   std::vector<Answer> answers;
   std::vector<bool> guided;
   std::set<RequestId> owed_masks;
+  std::map<RequestId, std::vector<int32_t>> offered;  // drafts, to its guide
 };
 
 }  // namespace turbo::test

@@ -1,6 +1,7 @@
 // Random plans, arrivals, masks, cancellations and failures in a tiny pool. The fake device throws on any misuse.
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <random>
 #include <set>
 
@@ -65,6 +66,13 @@ void add_tiles(Random& random, const Plan& plan, Request& request) {
   }
 }
 
+// Half always draft all that they may.
+void add_drafts(Random& random, Plan& plan, DraftSource source) {
+  plan.drafts = {source, random.between(1, kMaxDrafts), random.one_in(2), random.between(2, 24)};
+  plan.drafts.token_cost = plan.drafts.round_cost = 0.02;
+  plan.step_tokens = std::max(plan.step_tokens, plan.drafts.tokens);
+}
+
 Request random_request(Random& random, const Rig& rig) {
   const int longest = rig.plan.session_len - 1;
   const int length = random.between(1, random.one_in(3) ? longest : std::max(longest / 4, 1));
@@ -84,6 +92,9 @@ Request random_request(Random& random, const Rig& rig) {
   if (random.one_in(3)) request.frequency_penalty = 1;
   if (random.one_in(3)) request.logprobs = random.between(0, 2);
   request.logits = random.one_in(12);
+  if (rig.plan.drafts.source == DraftSource::ngram && !random.one_in(4)) {  // an answer that mostly repeats one token
+    for (int token = 4; token < kFakeVocabulary.token_limit; ++token) request.logit_bias[token] = -INFINITY;
+  }
   if (rig.plan.images && random.one_in(request.tiles.empty() ? 1 : 2)) add_tiles(random, rig.plan, request);
   while (rig.plan.state_blocks > 0 && request.snapshot_points.size() < 3 && random.one_in(2)) {
     request.snapshot_points.push_back(random.between(0, static_cast<int>(request.prompt.size())));
@@ -93,7 +104,8 @@ Request random_request(Random& random, const Rig& rig) {
 
 // How often the runs met each case, to show that they test it.
 struct Coverage {
-  int64_t preemptions = 0;
+  int64_t preemptions = 0, drafted = 0, accepted = 0;
+  int guided_drafts = 0;
   int cache_hits = 0;
   int steps_that_restore = 0, steps_that_save = 0;
   int saves_in_decoding = 0;
@@ -110,6 +122,7 @@ struct Coverage {
     saves_in_decoding += !step->saves.empty() && step->sequences.back().tokens.empty();
     batches_of_tiles += step->encoding.pixels.size() > 1;
     encodings_resumed += step->encoding.pieces.first > 0;
+    for (const StepSequence& sequence : step->sequences) guided_drafts += sequence.masks.size() > 1;
     steps_that_only_encode += step->sequences.empty();
     return true;
   }
@@ -118,6 +131,7 @@ struct Coverage {
 // Counts the steps that pass while a request is the oldest. It is in each of them and is never preempted, so it needs
 // at most one for each token that it has yet to run, besides those that were in flight before it and after its end.
 // A guided one waits for its masks, so it is not counted. Each tile adds its pieces, and those of a batch under way.
+// Near its end, one sits out for as long as its drafts in flight might finish it.
 class ProgressWatch {
  public:
   void before_commit(const Rig& rig) {
@@ -127,6 +141,7 @@ class ProgressWatch {
     if (oldest_ != watched_ || rig.guided[oldest_]) {
       watched_ = oldest_;
       allowance_ = rig.requests[oldest_].prompt.size() + rig.solo(oldest_).tokens.size() + 2 * rig.plan.steps_in_flight;
+      allowance_ += 2 * rig.plan.drafts.most * rig.plan.steps_in_flight * rig.plan.steps_in_flight;
       if (!rig.requests[oldest_].tiles.empty()) allowance_ += 2 * rig.requests[oldest_].tiles.size() * kMostPieces;
     }
     ASSERT_GT(allowance_--, 0u) << "request " << oldest_ << " is starving";
@@ -158,13 +173,15 @@ void expect_solo_answer(const Rig& rig, RequestId id, bool cancelled) {
   EXPECT_LT(answer.cached_tokens, static_cast<int>(rig.requests[id].prompt.size()));
 }
 
-void run_at_random(uint64_t seed, bool with_guides, bool with_states, bool with_images, Coverage& coverage) {
+void run_at_random(uint64_t seed, bool with_guides, bool with_states, bool with_images, DraftSource source,
+                   Coverage& coverage) {
   constexpr int kRequests = 40;
   Random random(seed);
   const int page_tokens = random.between(1, 4);
   Plan plan = random_plan(random, page_tokens);
   if (with_states) add_states(random, plan);
   if (with_images) add_encoder(random, plan, page_tokens);
+  if (source != DraftSource::none) add_drafts(random, plan, source);
   Rig rig(plan, page_tokens);
   const int arrival_gap = random.between(1, 12);
   std::set<RequestId> cancelled;
@@ -213,18 +230,22 @@ void run_at_random(uint64_t seed, bool with_guides, bool with_states, bool with_
     ++coverage.endings[rig.answers[id].finish_reason.value()];
   }
   coverage.preemptions += rig.scheduler.stats().preemptions;
+  coverage.drafted += rig.scheduler.stats().drafted_tokens;
+  coverage.accepted += rig.scheduler.stats().accepted_tokens;
 }
 
-Coverage run_many(bool with_guides, bool with_states = false, bool with_images = false) {
+Coverage run_many(bool with_guides, bool with_states = false, bool with_images = false,
+                  DraftSource source = DraftSource::none) {
   Coverage coverage;
-  for (uint64_t seed = 0; seed < 500 && !testing::Test::HasFailure(); ++seed) {
+  const int runs = source == DraftSource::none ? 500 : 150;
+  for (int seed = 0; seed < runs && !testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(concat("seed ", seed));
-    EXPECT_NO_THROW(run_at_random(seed, with_guides, with_states, with_images, coverage));
+    EXPECT_NO_THROW(run_at_random(seed, with_guides, with_states, with_images, source, coverage));
   }
-  EXPECT_GT(coverage.preemptions, with_states ? 100 : 500);  // states leave room for fewer at once
-  EXPECT_GT(coverage.cache_hits, with_images ? 250 : 500);   // most pictures differ
+  EXPECT_GT(coverage.preemptions, with_states ? runs / 5 : runs);  // states leave room for fewer at once
+  EXPECT_GT(coverage.cache_hits, with_images ? runs / 2 : runs);   // most pictures differ
   for (const auto reason : {FinishReason::stop, FinishReason::length, FinishReason::abort, FinishReason::error}) {
-    EXPECT_GT(coverage.endings[reason], 500);
+    EXPECT_GT(coverage.endings[reason], runs);
   }
   return coverage;
 }
@@ -246,6 +267,19 @@ TEST(SchedulerProperty, SoItIsWithRecurrentStatesAndTheirSnapshots) {
     EXPECT_GT(coverage.steps_that_restore, 500);
     EXPECT_GT(coverage.steps_that_save, 500);
     EXPECT_GT(coverage.saves_in_decoding, 500);
+  }
+}
+
+TEST(SchedulerProperty, SoItIsWithDraftsFromEitherSource) {
+  for (const DraftSource source : {DraftSource::ngram, DraftSource::mtp}) {
+    const Coverage with_images = run_many(false, false, true, source),
+                   with_the_rest = run_many(true, true, false, source);
+    for (const Coverage& coverage : {with_images, with_the_rest}) {
+      EXPECT_GT(coverage.accepted, 300);
+      EXPECT_GT(coverage.drafted - coverage.accepted, 300);
+    }
+    EXPECT_GT(with_the_rest.guided_drafts, 9);
+    EXPECT_GT(with_the_rest.saves_in_decoding, 150);
   }
 }
 

@@ -45,14 +45,15 @@ def write_experts(folder, *, dtype="float16", stacked=False, scale=None, storage
     return Checkpoint(folder, config, fused(meant))
 
 
-def write_hybrid_experts(folder, *, stacked=False, **options):
-    def edit(weights, config):
+def write_hybrid_experts(folder, *, stacked=False, edit=None, **options):
+    def add_experts(weights, config):
         del config["intermediate_size"]
         for index in range(config["num_hidden_layers"]):
             weights = _with_experts(weights, f"model.layers.{index}.mlp", config, np.random.default_rng(1 + index))
+        weights = edit(weights, config) if edit else weights
         return fused(weights) if stacked else weights
 
-    checkpoint = write_hybrid(folder, edit=edit, **QWEN3_5_MOE | options)
+    checkpoint = write_hybrid(folder, edit=add_experts, **QWEN3_5_MOE | options)
     return Checkpoint(folder, checkpoint.config, fused(checkpoint.weights))
 
 

@@ -51,7 +51,7 @@ def write_hybrid(folder, *, dtype="float16", nested=True, quantization=None, sca
     stored = {name.replace("model.", "model.language_model."): value for name, value in weights.items()}
     unread = ["model.visual.merger.norm.weight", "model.language_model.visual.merger.norm.bias", "mtp.fc.weight"]
     others = dict.fromkeys(unread, np.full(8, np.nan, dtype))
-    meant = save_checkpoint(folder, outer, stored | others, quantization)
+    meant = save_checkpoint(folder, outer, others | stored, quantization)
     return Checkpoint(folder, config, {name.replace("language_model.", ""): meant[name] for name in stored})
 
 
