@@ -36,7 +36,8 @@ __device__ float4 mix(const Between& between, float4 low, float4 high) {
   return all(1 - between.fraction) * low + all(between.fraction) * high;
 }
 
-__global__ void __launch_bounds__(kThreads) cut_patches(const CutPatches op) {
+// Unless told that one block a multiprocessor will do, the compiler spills registers to fit more.
+__global__ void __launch_bounds__(kThreads, 1) cut_patches(const CutPatches op) {
   const PatchGrid::Place place = op.grid.place(op.first_row + blockIdx.x);
   half* values = row_of<half>(op.patches, blockIdx.x, sizeof(half));
   float4* residual = floats(op.residual, blockIdx.x);
