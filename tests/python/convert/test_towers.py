@@ -133,7 +133,7 @@ def test_the_real_configs_alone_give_the_published_sizes(tmp_path):
     assert count == 8_075_365_376 + (4 - 2) * 1024
 
 
-def write_with_head(folder, write=write_hybrid, **options):
+def write_with_copied_head(folder, write=write_hybrid, **options):
     """Its head's layer is a copy of the last, and its norms are those of the first."""
     layers = write(folder, mtp_num_hidden_layers=1, **options).config["num_hidden_layers"]
 
@@ -163,7 +163,7 @@ def write_with_head(folder, write=write_hybrid, **options):
     ids=["tied", "awq", "experts", "stacked experts"],
 )
 def test_the_head_is_read_as_any_layer_is_and_converting_keeps_it(tmp_path, options, quantize):
-    folder = write_with_head(tmp_path / "model", **options)
+    folder = write_with_copied_head(tmp_path / "model", **options)
     spec, arrays = load(folder, mtp=True, quantize=quantize)
     assert spec.mtp.layer == spec.layers[-1] and spec.mtp.head.bits == 4
     assert_same_tensors(part(arrays, "mtp.layer."), part(arrays, f"layers.{len(spec.layers) - 1}."))
@@ -177,6 +177,6 @@ def test_the_head_is_read_as_any_layer_is_and_converting_keeps_it(tmp_path, opti
 
 
 def test_a_faulty_head_is_left_out_with_a_warning(tmp_path, caplog):
-    edit_tensors(write_with_head(tmp_path) / "model.safetensors", lambda tensors: tensors.pop("mtp.norm.weight"))
+    edit_tensors(write_with_copied_head(tmp_path) / "model.safetensors", lambda tensors: tensors.pop("mtp.norm.weight"))
     assert load(tmp_path, mtp=True)[0].mtp is None
     assert "mtp.norm.weight: this tensor is missing" in caplog.text
