@@ -20,15 +20,19 @@ PASSAGE = (
     "are let to walkers, the foghorn is sounded once a year for visitors, and the light is watched from an office two "
     "hundred miles away by people who have never climbed its hundred and twelve steps."
 )
+OPENINGS = ["The history of bread begins", "My grandmother never trusted the sea, because"]
+# Each has its prompts and its temperature. Greedy prose from a small model falls into loops, which flatter the lookup.
 TASKS = {
-    "copying": [f"{PASSAGE}\n\n{PASSAGE}\n\n{PASSAGE[:40]}"],
-    "prose": ["The history of bread begins", "My grandmother never trusted the sea, because", "To repair a bicycle,"],
+    "copying": ([f"{PASSAGE}\n\n{PASSAGE}\n\n{PASSAGE.partition(',')[0]}"], 0.0),
+    "prose": (OPENINGS, 0.8),
 }
 
 
-def decode(engine: turbo.Engine, prompt: str | list[int], new: int) -> tuple[float, list[int]]:
+def decode(engine: turbo.Engine, prompt: str | list[int], new: int, temperature: float = 0) -> tuple[float, list[int]]:
     """The seconds from the first piece of the reply to the last, and the tokens that came in that time."""
-    pieces = engine.stream_infer(prompt, max_new_tokens=new, ignore_eos=True, do_preprocess=False)
+    pieces = engine.stream_infer(
+        prompt, max_new_tokens=new, ignore_eos=True, do_preprocess=False, temperature=temperature, random_seed=0
+    )
     next(pieces)
     start = time.perf_counter()
     tokens = [token for piece in pieces for token in piece.token_ids]
@@ -56,20 +60,20 @@ def time_mtp(args: argparse.Namespace, fields: dict[str, Any]) -> None:
 def time_ngram(args: argparse.Namespace, fields: dict[str, Any]) -> None:
     with turbo.Engine(args.model, **fields) as plain, turbo.Engine(args.model, speculative="ngram", **fields) as ngram:
 
-        def speed(engine: turbo.Engine, prompts: list[str]) -> float:
-            runs = [decode(engine, prompt, args.tokens) for prompt in prompts]
+        def speed(engine: turbo.Engine, prompts: list[str], temperature: float) -> float:
+            runs = [decode(engine, prompt, args.tokens, temperature) for prompt in prompts]
             return sum(len(tokens) for _, tokens in runs) / sum(seconds for seconds, _ in runs)
 
-        for task, prompts in TASKS.items():
+        for name, task in TASKS.items():
             before = ngram.stats()
-            pairs = [(speed(plain, prompts), speed(ngram, prompts)) for _ in range(args.repeats)]
+            pairs = [(speed(plain, *task), speed(ngram, *task)) for _ in range(args.repeats)]
             base, ratio = statistics.median(a for a, _ in pairs), statistics.median(b / a for a, b in pairs)
             after = ngram.stats()
             accepted, drafted = (
                 after.accepted_tokens - before.accepted_tokens,
                 after.drafted_tokens - before.drafted_tokens,
             )
-            print(f"{task}: {ratio:.2f} times {base:.0f} tokens a second; {accepted} of {drafted} drafts accepted")
+            print(f"{name}: {ratio:.2f} times {base:.0f} tokens a second; {accepted} of {drafted} drafts accepted")
 
 
 def main() -> None:

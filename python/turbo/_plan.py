@@ -126,7 +126,7 @@ def _parts(plan: _core.Plan, card: bool) -> list[Part]:
         cache += f", and a state of {_size(plan.state_bytes_per_sequence)} a request"
     steps = f"{plan.prefill_chunk:,} prompt tokens a step, and logits for a batch of {plan.max_batch_size:,}"
     if plan.most_drafts:
-        steps += f", or for up to {plan.most_drafts} drafts each in a small one"
+        steps += f" (drafts: {plan.most_drafts})"
     weights = plan.weights_bytes - plan.encoder_weights_bytes - plan.mtp_weights_bytes
     workspace = plan.workspace_bytes - plan.encoder_workspace_bytes + (0 if card else plan.staging_bytes)
     encoder = f"{_size(plan.encoder_weights_bytes)} of weights, and room for {plan.max_tile_tokens:,} tokens a tile"

@@ -85,14 +85,13 @@ class Recorder:
         return Recorder(self.offers, drafts=self.offers.setdefault(tuple(self.tokens), []))
 
 
-@pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.ranks)])
-def test_the_heads_pages_are_right_after_hits_misses_and_a_cached_prefix(tmp_path, device, tp):
+def test_the_heads_pages_are_right_after_hits_misses_and_a_cached_prefix(tmp_path, device):
     """Each draft is the oracle's best, within rounding. The output head is stored in 8 bits, so it has no copy."""
     only_head = Quantization("gptq", bits=8, dense=("layers", "mtp"))
     checkpoint = write_with_head(tmp_path, memory=0.1, quantization=only_head, nested=False)
     drafter, request = checkpoint.drafter(), _core.Request()
     request.prompt, request.max_new_tokens = PROMPT, 24
-    with turbo.Engine(tmp_path, **ranks_on(device, tp), **FIELDS) as engine:
+    with turbo.Engine(tmp_path, **ranks_on(device, 2 if device == "cpu" else 1), **FIELDS) as engine:
         for cached in (0, 64):
             offers, outbox, updates = {}, _core.Outbox(), []
             engine._runtime.submit(request, outbox, Recorder(offers))

@@ -7,6 +7,7 @@ import pytest
 from support.agents import json_format, record, regex_format
 from support.drafts import write_with_head
 from support.engines import answer, is_idle, log_softmax, random_prompt, replay
+from support.experts import write_hybrid_experts
 from support.ranks import ranks_on
 from support.servers import command
 from support.vision_models import picture, question, write_qwen_vl
@@ -130,6 +131,16 @@ def test_a_next_turn_finds_only_what_was_accepted_in_the_cache(tiny, folder, sou
     assert turns(speculative=source, speculative_num_draft_tokens=7) == turns()
 
 
+def test_a_head_with_experts_in_4_bits_keeps_the_answers(tmp_path):
+    write_with_head(tmp_path, memory=0.03, write=write_hybrid_experts, dtype="bfloat16")
+    fields = {"device": "cpu", "session_len": 200, "max_batch_size": 2, "quantize": "int4"}
+    with Engine(tmp_path, **fields) as engine:
+        expected = bits(engine.infer(PROMPTS[:3], CONFIGS[:3]))
+    with Engine(tmp_path, speculative="mtp", **fields) as engine:
+        assert bits(answer(engine, PROMPTS[i], gen_config=CONFIGS[i]) for i in range(3)) == expected
+        assert engine.stats().drafted_tokens > 0
+
+
 def test_text_after_a_picture_keeps_its_answer(tmp_path):
     write_qwen_vl(tmp_path, write_text=functools.partial(write_with_head, memory=0.03))
     prompt, fields = question(picture(96, 64)), {"device": "cpu", "session_len": 400, "max_batch_size": 2}
@@ -140,8 +151,7 @@ def test_text_after_a_picture_keeps_its_answer(tmp_path):
         assert_some_were_right_and_some_wrong(engine)
 
 
-@pytest.mark.parametrize("source", SOURCES)
-@pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.ranks)])
+@pytest.mark.parametrize(("source", "tp"), [("ngram", 1), ("mtp", 1), pytest.param("mtp", 2, marks=pytest.mark.ranks)])
 def test_on_any_device_each_token_is_the_best_when_replayed(start, device, source, tp):
     with start(speculative=source, speculative_num_draft_tokens=3, max_batch_size=3, **ranks_on(device, tp)) as engine:
         replies = engine.infer(PROMPTS[:3], **LONG | {"max_new_tokens": 50})

@@ -40,6 +40,11 @@ DraftPlan plan_drafts(const ModelSpec& spec, BackendKind kind, DraftSource sourc
   return plan;
 }
 
+// Only a toy's head comes near the bound, beyond which it would never be tried.
+double round_cost(int64_t head_bytes, int64_t step_bytes) {
+  return std::min(static_cast<double>(head_bytes) / step_bytes, 0.5);
+}
+
 DraftPlan sized_for(DraftPlan plan, int max_batch_size, bool graphs) {
   if (plan.source == DraftSource::none) return plan;
   plan.tokens = std::min(max_batch_size * (plan.most + 1), kMostTokens);

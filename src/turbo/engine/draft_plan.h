@@ -23,11 +23,14 @@ struct DraftPlan {
   double round_cost = 0;  // of a round of the MTP head
 };
 
-// All that does not depend on the batch. `count` is the number of drafts, if that was given.
+// All that the spec alone decides. `count` is the number of drafts, if that was given.
 // Throws Error for a count that makes no sense, and ModelError if the model lacks the head.
 DraftPlan plan_drafts(const ModelSpec& spec, BackendKind kind, DraftSource source, std::optional<int> count);
 
-// Adds the rest.
+// From the bytes of the head's weights, and of those that a plain step reads.
+double round_cost(int64_t head_bytes, int64_t step_bytes);
+
+// Adds what depends on the batch.
 DraftPlan sized_for(DraftPlan plan, int max_batch_size, bool graphs);
 
 }  // namespace turbo

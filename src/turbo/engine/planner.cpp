@@ -70,7 +70,7 @@ class Planner {
     if (spec.mtp) {
       mtp_weights_bytes_ = counter.bytes() - bytes_without(&ModelSpec::mtp);
       const int64_t unread = mtp_weights_bytes_ + encoder_weights_bytes_ + counter.looked_up_bytes();
-      drafts_.round_cost = static_cast<double>(mtp_weights_bytes_) / (counter.bytes() - unread);
+      drafts_.round_cost = round_cost(mtp_weights_bytes_, counter.bytes() - unread);
     }
     weights_bytes_ = counter.bytes();
     movable_bytes_ = card_ ? counter.looked_up_bytes() : 0;

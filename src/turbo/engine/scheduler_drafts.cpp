@@ -23,8 +23,9 @@ void Scheduler::add_drafts(Step& step, Flight& flight) {
     StepSequence& entry = step.sequences[i];
     if (lengths[i] == 0 || !extend(sequence, entry, lengths[i])) continue;
     entry.drafts = next_drafts(sequence, prospects[i].unseen, lengths[i]);
-    if (sequence.job.guided)
+    if (sequence.job.guided) {
       std::move(member.draft_masks.begin(), member.draft_masks.begin() + lengths[i], std::back_inserter(entry.masks));
+    }
     sequence.scheduled += lengths[i];
     member.drafts = lengths[i];
     flight.verifies = true;
@@ -82,8 +83,8 @@ bool Scheduler::extend(Sequence& sequence, StepSequence& entry, int positions) {
 // After a token has been committed. The lookup's guesses are judged whether or not they were drafted, which is free.
 void Scheduler::learn(Sequence& sequence, bool was_drafted, bool was_accepted) {
   if (plan_.drafts.source == DraftSource::ngram) {
-    if (sequence.lookup.has_guess())
-      sequence.acceptance.record(sequence.lookup.guess(sequence.tokens) == sequence.tokens.back());
+    const NgramLookup& lookup = sequence.lookup;
+    if (lookup.has_guess()) sequence.acceptance.record(lookup.guess(sequence.tokens) == sequence.tokens.back());
     sequence.lookup.update(sequence.tokens);
   } else if (was_drafted) {
     sequence.acceptance.record(was_accepted);
