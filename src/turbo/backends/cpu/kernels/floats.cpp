@@ -7,8 +7,8 @@ namespace {
 
 struct Bf16 : Format {
   static constexpr int kUnitBytes = 4, kUnitSteps = 2;
+  static constexpr int kAccumulators = Format::kAccumulators - 2;  // the pairs wait in registers too
   TURBO_INLINE Floats decode(const uint8_t* units, int step) const {
-    asm volatile("" : "+r"(units));  // each step loads the pair anew: there is no register to keep it in
     const Words pair = load<Words>(units);
     return from_bits(step == 0 ? pair << 16 : pair & 0xffff0000);
   }
@@ -60,7 +60,7 @@ __attribute__((flatten)) void multiply_widened(Rows rows, Panels panels, Upcomin
   const auto* wide_bytes = reinterpret_cast<const uint8_t*>(wide);
   for (; panels.count > 0; panels.count -= kTilePanels) {
     for_each_step<Weights, kTilePanels>(panels, {{wide_bytes, 0, 0}, 1, 1}, [&](int64_t column, auto weights) {
-      TURBO_UNROLL for (int v = 0; v < kTilePanels * kPanelVectors; ++v) {
+      TURBO_UNROLL for (int v = 0; v < kTileVectors; ++v) {
         store(wide + v / kPanelVectors * kPanelFloats + column * kPanelRows + v % kPanelVectors * kLanes, weights(v));
       }
     });
@@ -83,14 +83,14 @@ void multiply_block(const LinearBlock& block, float* sums) {
   });
 }
 
-template <class Weights, int Direct = kTileTokens>
+template <class Weights, int Direct = kTileTokens<Weights>>
 constexpr Product kProduct{InputRounding::none, kInputFloats * sizeof(float), stage, multiply_block<Weights, Direct>};
 
 }  // namespace
 
 void use_floats(Kernels& kernels) {
   // A 16-bit weight takes one instruction to decode, which AVX-512's tall tiles hide.
-  constexpr int kDirect16 = kLanes == 16 ? kBlockTokens : kLanes == 8 ? 4 * kTileTokens : kTileTokens;
+  constexpr int kDirect16 = kLanes == 16 ? kBlockTokens : kLanes == 8 ? 4 * kTileTokens<F32> : kTileTokens<F32>;
   kernels.f32 = kProduct<F32, kBlockTokens>;
   kernels.f16 = kProduct<F16, kDirect16>;
   kernels.bf16 = kProduct<Bf16, kDirect16>;

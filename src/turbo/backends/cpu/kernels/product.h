@@ -8,15 +8,18 @@
 namespace turbo::cpu::TURBO_KERNEL_ISA {
 
 inline constexpr int kPanelVectors = kPanelRows / kLanes;
-inline constexpr int kAccumulators = kRegisters * 3 / 4;
 // A tile is two vectors wide at least, so that each input that is loaded serves twice.
 inline constexpr int kTilePanels = kPanelVectors == 1 ? 2 : 1;
-inline constexpr int kTileTokens = kAccumulators / (kTilePanels * kPanelVectors);
+inline constexpr int kTileVectors = kTilePanels * kPanelVectors;
+
+template <class Weights>
+inline constexpr int kTileTokens = Weights::kAccumulators / kTileVectors;
 
 // The formats. A vector of units serves kUnitSteps steps of a chain, and `decode` gives the weights for one.
 
 struct Format {
   static constexpr int kUnitSteps = 1, kStepColumns = 1;
+  static constexpr int kAccumulators = kRegisters * 3 / 4;
   static constexpr int kInputStride = kInputFloats;
   static constexpr int kPanelMultiple = kTilePanels;  // matrices have whole tiles, and attention's pages do not
   static constexpr bool kQuantized = false;
@@ -146,7 +149,8 @@ TURBO_INLINE void multiply_tile(const Rows& rows, const Panels& panels, const Pr
 template <class Weights>
 constexpr int tile_panels(int tokens) {
   if (Weights::kQuantized) return kTilePanels;  // decoding hides the latency, and scales take registers
-  return tokens * 4 * kPanelVectors <= kAccumulators ? 4 : tokens * 2 * kPanelVectors <= kAccumulators ? 2 : 1;
+  const int most = Weights::kAccumulators / (tokens * kPanelVectors);
+  return most >= 4 ? 4 : most >= 2 ? 2 : 1;
 }
 
 // The first Tokens rows times every panel.
@@ -179,9 +183,10 @@ TURBO_INLINE void for_each_tile(int first, int count, Prefetcher prefetcher, Til
 
 template <class Weights>
 void multiply(const Rows& rows, const Panels& panels, const Upcoming& upcoming) {
-  const Prefetcher whole(upcoming, (rows.count + kTileTokens - 1) / kTileTokens,
+  constexpr int kTokens = kTileTokens<Weights>;
+  const Prefetcher whole(upcoming, (rows.count + kTokens - 1) / kTokens,
                          panels.columns / (Weights::kUnitSteps * Weights::kStepColumns));
-  for_each_tile<kTileTokens>(0, rows.count, whole, [&](auto tokens, int first, const Prefetcher& prefetcher) {
+  for_each_tile<kTokens>(0, rows.count, whole, [&](auto tokens, int first, const Prefetcher& prefetcher) {
     Rows tile = rows;
     tile.x += first * Weights::kInputStride;
     tile.sums += first * rows.sums_stride;

@@ -22,6 +22,7 @@ TURBO_INLINE void for_each_slice(const LinearBlock& block, Visit visit) {
   const int count = (block.rows + kMatrixRows - 1) / kMatrixRows * (kMatrixRows / kPanelRows);
   const uint8_t* const start = block.panels + kBiasBytes;
   const uint8_t* data = start;
+  for (int panel = 0; panel < count; ++panel) __builtin_prefetch(block.panels + panel * layout.panel_bytes);  // biases
   for_each_slice(layout.columns, [&](int64_t index, int64_t first, int64_t columns) {
     const int64_t bytes = layout.slice_bytes * columns / kSliceColumns;
     const uint8_t* next =

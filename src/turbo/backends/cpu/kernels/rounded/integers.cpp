@@ -7,20 +7,20 @@
 namespace turbo::cpu::TURBO_KERNEL_ISA {
 namespace {
 
-constexpr int kWidth = kTilePanels * kPanelVectors;
 constexpr int kGroupVectors = kInputGroup / kLanes;
 constexpr int kSliceGroups = kSliceColumns / kInputGroup;
 // Half of the registers hold sums: unpacking, and multiplying without VNNI, take more of the rest than floats do.
-constexpr int kIntegerTokens = kRegisters / 2 / kWidth;
+constexpr int kIntegerTokens = kRegisters / 2 / kTileVectors;
 
 template <class Integer>
 struct InputGroup {
   static constexpr int kBits = 4 * sizeof(Integer);  // of the weights that it meets
+  static constexpr float kMiddle = 1 << (kBits - 1);
   static constexpr int kUnits = kInputGroup * kBits / 32;
 
   Integer integers[kInputGroup];
   float step;
-  float negated_sum;  // of the integers, for the weights' zero point
+  float offset;  // -kMiddle * the sum of the integers: what a zero point of kMiddle adds to a product
 };
 
 template <class Integer>
@@ -40,7 +40,7 @@ TURBO_INLINE void round_group(const float* x, InputGroup<Integer>& group) {
     sums += to_floats(integers);
   }
   group.step = peak * (1 / kLargest);
-  group.negated_sum = -sum_of_lanes(sums);
+  group.offset = -group.kMiddle * sum_of_lanes(sums);
 }
 
 template <class Integer>
@@ -80,12 +80,12 @@ struct Dot {
 // One group of Tokens tokens, whose groups are a slice apart, times its units of a tile's panels.
 template <class Group, int Tokens>
 TURBO_INLINE void multiply_group(const Group* x, const uint8_t* units, int64_t stride, Prefetcher& prefetcher,
-                                 Dot<Group::kBits> (&dots)[Tokens][kWidth]) {
+                                 Dot<Group::kBits> (&dots)[Tokens][kTileVectors]) {
   constexpr uint32_t kEvenFields = Group::kBits == 4 ? 0x0f0f0f0f : 0x00ff00ff;
   TURBO_UNROLL for (int half = 0; half < 2 * Group::kUnits; ++half) {
     if (half % 2 == 0) prefetcher.step<kTilePanels>();
-    Words weights[kWidth];
-    TURBO_UNROLL for (int v = 0; v < kWidth; ++v) {
+    Words weights[kTileVectors];
+    TURBO_UNROLL for (int v = 0; v < kTileVectors; ++v) {
       const uint8_t* unit =
           units + v / kPanelVectors * stride + 4 * (half / 2 * kPanelRows + v % kPanelVectors * kLanes);
       weights[v] = load<Words>(unit) >> (half % 2 * Group::kBits) & kEvenFields;
@@ -93,7 +93,26 @@ TURBO_INLINE void multiply_group(const Group* x, const uint8_t* units, int64_t s
     TURBO_UNROLL for (int t = 0; t < Tokens; ++t) {
       const Words inputs =
           Words{} + load<uint32_t>(reinterpret_cast<const uint8_t*>(x[t * kSliceGroups].integers) + 4 * half);
-      TURBO_UNROLL for (int v = 0; v < kWidth; ++v) dots[t][v].add(weights[v], inputs);
+      TURBO_UNROLL for (int v = 0; v < kTileVectors; ++v) dots[t][v].add(weights[v], inputs);
+    }
+  }
+}
+
+// Scales what `multiply_group` found. Without zero points it takes one multiplication less, of about ten in all.
+template <bool Zeros, class Group, int Tokens>
+TURBO_INLINE void add_group(const Group* x, const PanelLayout& layout, const uint8_t* data,
+                            const Dot<Group::kBits> (&dots)[Tokens][kTileVectors], float* sums) {
+  TURBO_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+    const uint8_t* group = data + v / kPanelVectors * layout.panel_bytes;
+    const int row = v % kPanelVectors * kLanes;
+    const Floats scales = load_scales(layout, group, row);
+    const Floats zeros = Zeros ? load_zeros<Group::kBits>(layout, group, row) / Group::kMiddle : Floats{};
+    TURBO_UNROLL for (int t = 0; t < Tokens; ++t) {
+      const Group& input = x[t * kSliceGroups];
+      const Floats total = dots[t][v].total(), offset = broadcast(input.offset);
+      float* sum = sums + t * kBlockRows + v * kLanes;
+      store(sum,
+            multiply_add(Zeros ? multiply_add(zeros, offset, total) : total + offset, scales * input.step, load(sum)));
     }
   }
 }
@@ -110,21 +129,13 @@ __attribute__((noinline, flatten)) void multiply_tokens(const Group* inputs, flo
     for (const Group *x = inputs, *end = x + panels.columns / kInputGroup; x != end; data += layout.group_bytes) {
       const uint8_t* units = data + layout.weights_offset;
       for (const Group* last = x + layout.group_columns / kInputGroup; x != last; ++x) {
-        Dot<Group::kBits> dots[Tokens][kWidth];
+        Dot<Group::kBits> dots[Tokens][kTileVectors];
         prefetcher.step<kTilePanels>();
         multiply_group(x, units, stride, prefetcher, dots);
         units += Group::kUnits * kPanelRows * 4;
-        TURBO_UNROLL for (int v = 0; v < kWidth; ++v) {
-          const uint8_t* group = data + v / kPanelVectors * stride;
-          const Floats scales = load_scales(layout, group, v % kPanelVectors * kLanes);
-          const Floats zeros = load_zeros<Group::kBits>(layout, group, v % kPanelVectors * kLanes);
-          TURBO_UNROLL for (int t = 0; t < Tokens; ++t) {
-            const Group& input = x[t * kSliceGroups];
-            float* sum = sums + t * kBlockRows + panel * kPanelRows + v * kLanes;
-            const Floats centred = multiply_add(zeros, broadcast(input.negated_sum), dots[t][v].total());
-            store(sum, multiply_add(centred, scales * input.step, load(sum)));
-          }
-        }
+        float* tile = sums + panel * kPanelRows;
+        layout.format.zeros ? add_group<true>(x, layout, data, dots, tile)
+                            : add_group<false>(x, layout, data, dots, tile);
       }
     }
   }
