@@ -157,6 +157,7 @@ def quantize(
     weight: NDArray[np.uint8],
     scales: NDArray[Any],
     zeros: NDArray[np.uint8] | None = None,
+    emphasis: NDArray[np.float32] | None = None,
 ) -> None: ...
 
 # backends/factory.h

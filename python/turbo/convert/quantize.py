@@ -1,7 +1,10 @@
 """Quantises a dense model as it is read, without calibration."""
 
+import math
 from dataclasses import replace
 from functools import partial
+
+import numpy as np
 
 from turbo import _core
 from turbo.convert.projection import GROUPS, Projection, Slot
@@ -12,17 +15,18 @@ from turbo.errors import ModelError
 
 MODES = ("int8", "int4")
 
-_INT8 = Projection("float16", bits=8, group=32)
-_INT4 = Projection("float16", bits=4, group=32, zeros=True)
+_INT8 = Projection("float16", bits=8, group=64)
+_INT4 = Projection("float16", bits=4, group=32)
 
 
 def quantized_spec(spec: ModelSpec, mode: str) -> ModelSpec:
     def choose(slot: Slot) -> Projection:
         # Errors in the embedding and the head cost the most.
         wanted = _INT8 if mode == "int8" or slot.name in ("embedding", "head") else _INT4
-        if slot.projection.bits or slot.stays_dense or slot.columns % wanted.group:
+        group = math.gcd(wanted.group, slot.columns)
+        if slot.projection.bits or slot.stays_dense or group not in GROUPS:
             return slot.projection
-        return replace(wanted, bias=slot.projection.bias)
+        return replace(wanted, group=group, bias=slot.projection.bias)
 
     return spec.with_projections({slot.name: choose(slot) for slot in spec.slots()})
 
@@ -41,7 +45,7 @@ def drafting_spec(spec: ModelSpec) -> ModelSpec:
     head, group = spec.head or spec.embedding, next((group for group in GROUPS if spec.hidden % group == 0), None)
     if not spec.mtp or not group or head.bits or head.bias:
         return spec
-    return replace(spec, mtp=replace(spec.mtp, head=replace(_INT4, group=group)))
+    return replace(spec, mtp=replace(spec.mtp, head=replace(_INT4, group=group, zeros=True)))
 
 
 def drafting_weights(weights: Weights, workers: Workers) -> Weights:
@@ -51,6 +55,14 @@ def drafting_weights(weights: Weights, workers: Workers) -> Weights:
     *_, slot = spec.mtp.slots(spec.hidden, spec.vocabulary)
     dense = weights.tensors["head.weight" if spec.head else "embedding.weight"]
     return Weights(spec, weights.tensors | _PendingMatrix(slot, dense, workers).tensors())
+
+
+def _emphasis(dense: Array) -> Array:
+    """How much each column's error counts. With no data to say, a column of small weights hints at a large input."""
+    sample = dense[:: max(len(dense) // 128, 1)].astype(np.float64)
+    squares = np.square(sample).mean(axis=0, keepdims=True)
+    emphasis: Array = 1 / (squares / (squares.mean() or 1) + 0.02)
+    return emphasis.astype(np.float32)
 
 
 class _PendingMatrix:
@@ -74,9 +86,10 @@ class _PendingMatrix:
     def _quantize(self) -> dict[str, Array]:
         dense, layout = self._dense.read(), self._slot.projection.core_format()
         parts = {part: self._workers.empty(shape, dtype) for part, (shape, dtype) in self._slot.parts().items()}
+        emphasis = _emphasis(dense) if self._slot.projection.bits == 4 else None
 
         def quantize(rows: slice) -> None:
-            _core.quantize(dense[rows], layout, **{name: part[rows] for name, part in parts.items()})
+            _core.quantize(dense[rows], layout, emphasis=emphasis, **{name: part[rows] for name, part in parts.items()})
 
         try:
             self._workers.split(len(dense), dense.nbytes, quantize)

@@ -33,15 +33,17 @@ bool array_is_finite(const py::array& values) {
 }
 
 void quantize_array(const py::array& dense, const MatrixFormat& format, const py::array& weight,
-                    const py::array& scales, const std::optional<py::array>& zeros) {
+                    const py::array& scales, const std::optional<py::array>& zeros,
+                    const std::optional<py::array>& emphasis) {
   const Tensor source = as_tensor(dense, "dense");
   HostMatrix target;
   target.shape = {source.rows, source.columns, format};
   target.weight = as_target(weight, "weight");
   target.scales = as_target(scales, "scales");
   if (zeros) target.zeros = as_target(*zeros, "zeros");
+  const Tensor by_column = emphasis ? as_tensor(*emphasis, "emphasis") : Tensor{};
   WithoutGil released;
-  quantize(source, target);
+  quantize(source, target, by_column);
 }
 
 }  // namespace
@@ -52,7 +54,8 @@ void bind_weights(py::module_& module) {
   module.def("transpose", convert_array<transpose>, "source"_a, "target"_a);
   module.def("unpack_awq", convert_array<unpack_awq>, "source"_a, "target"_a);
   module.def("gather_nibbles", gather_array, "source"_a, "order"_a, "target"_a);
-  module.def("quantize", quantize_array, "dense"_a, "format"_a, "weight"_a, "scales"_a, "zeros"_a = py::none());
+  module.def("quantize", quantize_array, "dense"_a, "format"_a, "weight"_a, "scales"_a, "zeros"_a = py::none(),
+             "emphasis"_a = py::none());
 }
 
 }  // namespace turbo

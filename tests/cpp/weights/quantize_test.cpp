@@ -13,7 +13,7 @@ namespace turbo {
 namespace {
 
 // Quantises one row, and returns the values that the result stands for.
-std::vector<float> round_trip(const std::vector<float>& values, MatrixFormat format) {
+std::vector<float> round_trip(const std::vector<float>& values, MatrixFormat format, const Tensor& emphasis = {}) {
   const auto columns = static_cast<int64_t>(values.size());
   const int64_t groups = columns / format.group;
   std::vector<uint8_t> weight(columns * format.bits / 8), zeros(groups, 1 << (format.bits - 1));
@@ -23,7 +23,7 @@ std::vector<float> round_trip(const std::vector<float>& values, MatrixFormat for
   target.weight = Tensor::host(weight.data(), DType::u8, 1, weight.size());
   target.scales = Tensor::host(scales.data(), DType::f16, 1, groups);
   if (format.zeros) target.zeros = Tensor::host(zeros.data(), DType::u8, 1, groups);
-  quantize(Tensor::host(values.data(), DType::f32, 1, columns), target);
+  quantize(Tensor::host(values.data(), DType::f32, 1, columns), target, emphasis);
 
   std::vector<float> meant(columns);
   for (int64_t c = 0; c < columns; ++c) {
@@ -42,6 +42,7 @@ std::vector<float> gaussian(int count, float mean) {
 }
 
 constexpr MatrixFormat kInt8{DType::f16, 8, 32, false}, kInt4{DType::f16, 4, 32, true};
+constexpr MatrixFormat kCentredInt4{DType::f16, 4, 32, false};
 
 TEST(Quantize, EightBitsAreWithinHalfAStep) {
   for (int group : {32, 64, 128}) {
@@ -77,9 +78,30 @@ TEST(Quantize, ValuesOnAGridSurviveExactly) {
   EXPECT_EQ(round_trip(values, kInt4), values);
 }
 
+TEST(Quantize, WithoutZerosEitherSideMayHaveEightSteps) {
+  for (const float step : {0.125f, -0.125f}) {
+    std::vector<float> values(32);
+    for (int c = 0; c < 32; ++c) values[c] = static_cast<float>(c % 16 - 8) * step;
+    EXPECT_EQ(round_trip(values, kCentredInt4), values);
+  }
+}
+
+TEST(Quantize, ColumnsWithEmphasisComeCloser) {
+  const std::vector<float> values = gaussian(8192, 0);
+  std::vector<float> emphasis(values.size(), 1);
+  for (size_t c = 40; c < values.size(); c += 41) emphasis[c] = 100;
+  const auto error = [&](const std::vector<float>& meant) {
+    double sum = 0;
+    for (size_t c = 40; c < values.size(); c += 41) sum += std::pow(meant[c] - values[c], 2);
+    return sum;
+  };
+  EXPECT_LT(error(round_trip(values, kCentredInt4, Tensor::host(emphasis.data(), DType::f32, 1, values.size()))),
+            error(round_trip(values, kCentredInt4)) / 2);
+}
+
 TEST(Quantize, GroupsOfZerosOrOfNearlyZerosBecomeZeros) {
   for (float value : {0.0f, 1e-44f, -1e-25f}) {
-    for (MatrixFormat format : {kInt8, kInt4}) {
+    for (MatrixFormat format : {kInt8, kInt4, kCentredInt4}) {
       EXPECT_EQ(round_trip(std::vector<float>(32, value), format), std::vector<float>(32, 0));
     }
   }
@@ -89,7 +111,7 @@ TEST(Quantize, RefusesWeightsWhoseScaleWouldOverflow) {
   for (float large : {1e8f, 3e38f}) {
     std::vector<float> values(32, -large);
     values[3] = large;
-    for (MatrixFormat format : {kInt8, kInt4}) EXPECT_THROW(round_trip(values, format), ModelError);
+    for (MatrixFormat format : {kInt8, kInt4, kCentredInt4}) EXPECT_THROW(round_trip(values, format), ModelError);
   }
 }
 

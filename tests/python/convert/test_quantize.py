@@ -11,9 +11,9 @@ from turbo._plan import make_plan
 from turbo.convert.model import open_model
 from turbo.errors import ModelError
 
-# Rounding to steps of s leaves an error of s / sqrt(12). In 32 normal values, the largest magnitude is about 2.4
-# deviations and the range about 4.2.
-ERROR = {8: 2.4 / 127 / 12**0.5, 4: 4.2 / 15 / 12**0.5}
+# Rounding to steps of s leaves an error of s / sqrt(12). The largest magnitude of 64 normal values is about 2.6
+# deviations. With 4 bits, the search does as well as 15 steps over the range of 32, which is about 4.2.
+ERROR = {8: 2.6 / 127 / 12**0.5, 4: 4.2 / 15 / 12**0.5}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -33,6 +33,12 @@ def test_a_matrix_that_no_group_divides_stays_dense(tmp_path):
     write_checkpoint(tmp_path, intermediate_size=200)
     feed_forward = load(tmp_path, quantize="int4")[0].layers[0].feed_forward
     assert (feed_forward.up.bits, feed_forward.down.bits) == (4, 0)
+
+
+def test_int8_takes_a_smaller_group_where_its_own_does_not_divide(tmp_path):
+    write_checkpoint(tmp_path, intermediate_size=96)
+    feed_forward = load(tmp_path, quantize="int8")[0].layers[0].feed_forward
+    assert (feed_forward.up.group, feed_forward.down.group) == (64, 32)
 
 
 def test_parts_may_be_read_in_any_order_and_again(tmp_path):
