@@ -16,6 +16,7 @@ from turbo.errors import Error, RequestError
 logger = logging.getLogger(__name__)
 
 MAX_IMAGES = 4096  # the most that max_images may be
+_MAX_RANKS = 256
 
 _COUNT = check.integer(1, INT_MAX)
 
@@ -71,8 +72,13 @@ class EngineConfig(Checked):
     """How an engine runs. A size that is left as None is chosen by the memory plan."""
 
     device: str = option("auto", check.one_of("auto", "cpu", "cuda"), "auto, cpu or cuda")
-    tp: int = option(1, check.integer(1, 256), "tensor parallelism: the number of ranks, each with a part of the model")
-    devices: list[int] | None = option(None, check.indices, "each rank's card, among the visible ones; one may repeat")
+    tp: int = option(1, check.integer(1, _MAX_RANKS), "tensor parallelism: the ranks among which each layer is cut")
+    pp: int = option(
+        1, check.integer(1, _MAX_RANKS), "pipeline parallelism: the stages, each with some layers and tp ranks"
+    )
+    devices: list[int] | None = option(
+        None, check.indices, "each rank's card, stage by stage, among the visible ones; one may repeat"
+    )
     gpu_memory: int | str | None = option(None, check.byte_count, "the most that a rank may take, such as 22GiB")
     threads: int | None = option(None, check.integer(1, 1024), "threads of the CPU back end, over all ranks")
     session_len: int | None = option(None, _COUNT, "the most tokens in a prompt and its reply together")
@@ -139,7 +145,6 @@ class EngineConfig(Checked):
     trust_remote_code: bool = option(False, check.flag)  # a checkpoint's code is never run
 
     # Refused unless they are left as they are.
-    pp: int = option(1, check.only(1, "pipeline parallelism yet"))
     dp: int = option(1, check.only(1, "data parallelism"))
     cp: int = option(1, check.only(1, "context parallelism"))
     ep: int = option(1, check.only(1, "expert parallelism"))
@@ -151,12 +156,23 @@ class EngineConfig(Checked):
 
     def __post_init__(self) -> None:
         Checked.__post_init__(self)
-        if self.devices is not None and len(self.devices) != self.tp:
-            raise Error(f"devices must name one card for each of the tp={self.tp} ranks, not {self.devices}")
+        if self._ranks > _MAX_RANKS:
+            raise Error(f"{self._layout} makes {self._ranks} ranks, and the most is {_MAX_RANKS}")
+        if self.devices is not None and len(self.devices) != self._ranks:
+            raise Error(f"devices must name one card for each of the {self._layout} ranks, not {self.devices}")
         if self.devices is not None and self.device == "cpu":
             raise Error("devices names cards, but device is 'cpu'")
         if self.speculative_num_draft_tokens and not self.speculative:
             raise Error("speculative_num_draft_tokens needs speculative to be 'ngram' or 'mtp'")
+
+    @property
+    def _ranks(self) -> int:
+        return self.tp * self.pp
+
+    @property
+    def _layout(self) -> str:
+        """For messages."""
+        return f"tp={self.tp}" if self.pp == 1 else f"pp={self.pp}" if self.tp == 1 else f"tp={self.tp} x pp={self.pp}"
 
 
 TurbomindEngineConfig = EngineConfig

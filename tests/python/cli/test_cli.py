@@ -67,7 +67,7 @@ def test_every_engine_field_is_a_flag(field):
 def test_an_error_is_one_message_and_status_1(turbo, tiny, tmp_path):
     for arguments, cause in (
         (["chat", tmp_path, "--device", "cpu"], "config.json"),
-        (["chat", tiny, "--pp", "2"], "pp"),
+        (["chat", tiny, "--dp", "2"], "dp"),
         (["chat", tiny, "--temperature", "nan"], "temperature"),
         (["chat", tiny, "--device", "cpu", "--prompt", ""], "empty"),
         (["bench", tiny, "--repeats", "0"], "--repeats"),
