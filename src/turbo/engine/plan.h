@@ -10,6 +10,7 @@
 #include "turbo/engine/image_plan.h"
 #include "turbo/models/spec.h"
 #include "turbo/ops/footprint.h"
+#include "turbo/weights/slice.h"
 
 namespace turbo {
 
@@ -52,6 +53,15 @@ struct GraphShape {
   int width = 1;
 };
 
+// A run of the model's layers, which `tp` ranks hold. Its bytes are for one of them, and mean what the Plan's do.
+struct StagePlan {
+  Range layers;
+  int64_t weights_bytes = 0;
+  int64_t workspace_bytes = 0;
+  int64_t staging_bytes = 0;
+  int64_t host_embedding_bytes = 0;
+};
+
 // Bytes are for one rank.
 struct Plan {
   bool fits = false;
@@ -91,7 +101,9 @@ struct Plan {
   OpLimits limits;
   std::optional<ImagePlan> images;
   DraftPlan drafts;
+  std::vector<StagePlan> stages;  // of the pipeline, in order; without one, the only stage has every layer
 
+  int pp() const { return static_cast<int>(stages.size()); }
   std::vector<GraphShape> graphs() const;
   // How many requests of that many tokens run at once, with none preempted.
   int requests_at_once(int tokens) const;

@@ -246,6 +246,11 @@ class Planner {
       return Buffer();
     };
     plan.encoder_workspace_bytes = Workspace(plan, 0, *decoder_, footprint_.activation, count).encoder_bytes;
+    plan.stages = {{{0, static_cast<int64_t>(spec_.layers.size())},
+                    plan.weights_bytes,
+                    plan.workspace_bytes,
+                    plan.staging_bytes,
+                    plan.host_embedding_bytes}};
     plan.driver_bytes = driver_bytes(plan.graphs().size());
     plan.margin_bytes = margin(plan.driver_bytes);
 

@@ -22,8 +22,8 @@ Workspace::Workspace(const Plan& plan, int rank, const Decoder& decoder, DType a
   positions = allocate("positions", DType::i32, tokens, 1, Memory::device);
   cache_rows = allocate("cache rows", DType::i32, tokens, 1, Memory::device);
   slots = allocate("slots", DType::i32, sequences, kRecordColumns<SlotState>, Memory::device);
-  chosen = allocate("chosen", DType::i32, samples, kChosenColumns, Memory::device);
-  if (plan.tp > 1) {
+  if (decoder.is_last()) chosen = allocate("chosen", DType::i32, samples, kChosenColumns, Memory::device);
+  if (decoder.is_last() && plan.tp > 1) {
     logit_shares =
         allocate("logit shares", DType::f32, samples * (rank == 0 ? plan.tp : 1), needs.logit_columns, Memory::device);
   }
@@ -36,7 +36,7 @@ Workspace::Workspace(const Plan& plan, int rank, const Decoder& decoder, DType a
       step.copies = allocate("staged copies", DType::i32, rows, kRecordColumns<BlockCopy>, Memory::pinned);
     }
   }
-  if (const std::optional<ImagePlan>& images = plan.images) {
+  if (const std::optional<ImagePlan>& images = plan.images; images && decoder.is_first()) {
     const auto own = [&](const std::string& name, DType dtype, int64_t rows, int64_t columns) {
       encoder_bytes += pooled_bytes(rows * columns * size_of(dtype));
       return allocate(name, dtype, rows, columns, Memory::device);
@@ -46,7 +46,19 @@ Workspace::Workspace(const Plan& plan, int rank, const Decoder& decoder, DType a
     const int64_t bytes = int64_t{images->batch_tokens} * images->token_side() * images->token_side() * kColours;
     for (Staging& step : staging) step.pixels = allocate("staged pixels", DType::u8, 1, bytes, Memory::pinned);
   }
+  // They come down with an MTP head's drafts, or from a pipeline's last stage, and go up to its other stages.
+  if (!decoder.is_last() || (rank == 0 && (!decoder.is_first() || plan.drafts.source == DraftSource::mtp))) {
+    for (Staging& step : staging) {
+      step.slots = allocate("staged slots", DType::i32, sequences, kRecordColumns<SlotState>, Memory::pinned);
+    }
+  }
   if (rank != 0) return;
+  if (!decoder.is_last()) {
+    for (Staging& step : staging) {
+      step.residual = allocate("staged residual", DType::f32, plan.step_tokens, needs.hidden, Memory::pinned);
+    }
+    return;
+  }
 
   logits = allocate("logits", DType::f32, samples, vocabulary, Memory::device);
   masks = allocate("masks", DType::i32, samples, mask_words(vocabulary), Memory::device);
@@ -56,8 +68,6 @@ Workspace::Workspace(const Plan& plan, int rank, const Decoder& decoder, DType a
     step.masks = allocate("staged masks", DType::i32, samples, mask_words(vocabulary), Memory::pinned);
     step.chosen = allocate("staged chosen", DType::i32, samples, kChosenColumns, Memory::pinned);
     step.best = allocate("staged best", DType::i32, samples, kBestColumns, Memory::pinned);
-    if (plan.drafts.source == DraftSource::mtp)
-      step.slots = allocate("staged slots", DType::i32, sequences, kRecordColumns<SlotState>, Memory::pinned);
   }
   for (int64_t slot = 0; slot < sequences; ++slot) {
     staged_counts.push_back(allocate("staged counts", DType::u16, 1, vocabulary, Memory::pinned));

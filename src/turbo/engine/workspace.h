@@ -16,11 +16,11 @@ struct Workspace {
 
   // The pinned memory of one step in flight.
   struct Staging {
-    Buffer tables, copies, masks, chosen, best, slots, pixels;
+    Buffer tables, copies, masks, chosen, best, slots, pixels, residual;
   };
 
   // Of the plan, it reads `limits`, `max_batch_size`, `drafts`, `state_blocks`, `steps_in_flight`, `images` and `tp`.
-  // Rank 0, which samples, has the most.
+  // Rank 0, which samples or hands the residual to the next stage, has the most.
   Workspace(const Plan& plan, int rank, const Decoder& decoder, DType activation, const Allocate& allocate);
 
   Activations activations() const { return {*residual, *normed, *inner, *queries, *gathered, *drafting}; }

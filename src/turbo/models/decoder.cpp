@@ -38,10 +38,16 @@ bool divides_among(const ModelSpec& spec, int ranks) {
 }
 
 Decoder::Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint, WeightStore& weights, int kv_bits,
-                 int drafts)
+                 int drafts, std::optional<Range> layers)
     : epsilon_(spec.norm_epsilon) {
   validate(spec);
   validate_ranks(spec, shard.count);
+  const int64_t depth = spec.layers.size();
+  const auto [first, count] = layers.value_or(Range{0, depth});
+  require(first >= 0 && count >= 1 && first <= depth - count, "a stage cannot have ", count, " layers from ", first,
+          " on, of ", depth);
+  first_ = first == 0;
+  last_ = first + count == depth;
   needs_.hidden = spec.hidden;
   needs_.logit_columns = ceil_div(spec.vocabulary, shard.count);
   needs_.limits.vocabulary = spec.vocabulary;
@@ -54,22 +60,28 @@ Decoder::Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint,
   };
   const ProjectionSpec embedding{spec.embedding, false, ""};
 
-  embedding_ = token_table("embedding", embedding, {0, spec.vocabulary}, !spec.tied);
-  for (const LayerSpec& layer : spec.layers) layers_.emplace_back(builder, concat("layers.", layers_.size()), layer);
-  norm_ = weights.norm_weight("norm.weight", spec.hidden);
-  if (!spec.tied) {
-    head_ = token_table("head", spec.head, share_of(spec.vocabulary, shard));
-  } else if (shard.count > 1) {
-    head_ = token_table("embedding", embedding, share_of(spec.vocabulary, shard));
+  if (first_ || (last_ && spec.mtp)) {
+    embedding_ = token_table("embedding", embedding, {0, spec.vocabulary}, !(spec.tied && last_));
   }
-  if (spec.mtp) mtp_.emplace(builder);
-  if (spec.vision) vision_.emplace(builder);
+  for (int64_t index = first; index < first + count; ++index) {
+    layers_.emplace_back(builder, concat("layers.", index), spec.layers[index]);
+  }
+  if (last_) {
+    norm_ = weights.norm_weight("norm.weight", spec.hidden);
+    if (!spec.tied) {
+      head_ = token_table("head", spec.head, share_of(spec.vocabulary, shard));
+    } else if (shard.count > 1 || !embedding_) {
+      head_ = token_table("embedding", embedding, share_of(spec.vocabulary, shard));
+    }
+    if (spec.mtp) mtp_.emplace(builder);
+  }
+  if (first_ && spec.vision) vision_.emplace(builder);
 }
 
 Tensor Decoder::forward(const Pass& pass, const std::function<void(const Tensor&)>& splice) const {
   const Tensor& ids = pass.batch.token_ids;
   const Tensor residual = pass.activations.residual.first_rows(ids.rows);
-  pass.run(Embed{&embedding_->first_matrix(), ids, residual});
+  if (first_) pass.run(Embed{&embedding_->first_matrix(), ids, residual});
   if (splice) splice(residual);
   for (const Layer& layer : layers_) layer.add_to(residual, pass);
   return residual;

@@ -1,4 +1,6 @@
 // One rank's share of a decoder: an embedding, layers of (mixer, feed-forward), and a head.
+// A stage of a pipeline has a run of the layers. The first has the embedding and the vision encoder, and the last has
+// the heads.
 #pragma once
 
 #include <optional>
@@ -16,16 +18,19 @@ bool divides_among(const ModelSpec& spec, int ranks);
 class Decoder {
  public:
   // Throws ModelError for a spec that cannot run, or cannot be cut for that many ranks.
-  // `drafts` is the most that a step verifies for a sequence.
+  // `drafts` is the most that a step verifies for a sequence. With no `layers`, it has them all.
   Decoder(const ModelSpec& spec, Shard shard, const Footprint& footprint, WeightStore& weights, int kv_bits = 16,
-          int drafts = 0);
+          int drafts = 0, std::optional<Range> layers = std::nullopt);
 
   const Needs& needs() const { return needs_; }
-  // What makes embeddings of images, or null if the model takes none.
+  bool is_first() const { return first_; }
+  bool is_last() const { return last_; }
+  // What makes embeddings of images, or null if the model takes none or this is not its first stage.
   const VisionEncoder* vision() const { return vision_ ? &*vision_ : nullptr; }
 
   // Runs the batch's tokens through the layers, adding them to the cache. Returns their states, [tokens, hidden] f32.
   // `splice` may first change their embeddings, which have the same shape.
+  // A later stage embeds nothing, and goes on from the states that are in Activations::residual.
   Tensor forward(const Pass& pass, const std::function<void(const Tensor&)>& splice = nullptr) const;
   // This rank's share of the vocabulary, as `share_of` cuts it.
   // logits[i] comes from states[rows[i]], or from states[i] if there are no `rows`.
@@ -44,9 +49,10 @@ class Decoder {
   const Projection& output() const { return head_ ? *head_ : *embedding_; }
 
   Needs needs_;
+  bool first_ = true, last_ = true;
   float epsilon_;
   Buffer rope_frequencies_;
-  std::optional<Projection> embedding_, head_;  // every rank holds the whole embedding, and a lone one no tied head
+  std::optional<Projection> embedding_, head_;  // the embedding is whole, so on a lone rank it is a tied head too
   std::vector<Layer> layers_;
   Buffer norm_;
   std::optional<Mtp> mtp_;

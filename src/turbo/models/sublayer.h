@@ -23,6 +23,13 @@ struct Needs {
   OpLimits limits;            // those that follow from the model alone
 };
 
+// The fp16 values in a block of the pool: a page, padded if `state_blocks` of those would not hold a state. Only a
+// stage of a pipeline pads, since it shares that number with the others and may have few attention layers, or none.
+inline int64_t block_elements(const Needs& needs, int state_blocks) {
+  const int64_t units = state_blocks > 0 ? ceil_div(needs.state_units, state_blocks) : 0;
+  return std::max(needs.page_elements, units * kStateUnitBytes / size_of(DType::f16));
+}
+
 inline void raise_to(int64_t& value, int64_t least) { value = std::max(value, least); }
 
 struct Builder {
@@ -56,7 +63,7 @@ struct Pass {
   std::function<void(const Op&)> run;
   std::function<void(const Tensor&)> all_reduce;  // never called for a model of one rank
   Batch batch;
-  Tensor cache;  // [pages, Needs::page_elements] f16
+  Tensor cache;  // [pages, block_elements] f16
   Activations activations;
 };
 
