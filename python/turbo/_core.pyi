@@ -236,38 +236,37 @@ class Settings:
     max_prefill_token_num: int | None
     cache_max_entry_count: float | None
     cache_tokens: int | None
-    gpu_memory: int | None
+    rank_memory: list[int]  # gpu_memory: no size, one for all the ranks, or one for each
     max_image_tokens: int | None  # for an encoder that takes a picture whole
     model_image_tokens: int  # the same, as the model's own processor has it
+    optional_encoder: bool  # it may be left out, if the model does not fit beside it
     speculative: DraftSource
     speculative_num_draft_tokens: int | None
     kv_bits: int  # 16, 8 or 4
     tp: int
+    pp: int
     threads: int
     prefix_caching: bool
     graphs: bool
     overlap: bool
     step_timeout: float  # seconds
 
+class CardRoom:
+    def __init__(self, free_bytes: int, drives_display: bool, nccl_bytes: int) -> None: ...
+
 class DeviceDescription:
     def __init__(
         self,
         kind: BackendKind,
         name: str,
-        free_bytes: int,
-        drives_display: bool = False,
-        cards: int = 1,
+        free_bytes: int = 0,
         host_bytes: int = 0,
+        cards: Sequence[CardRoom] = (),
+        cards_chosen: bool = False,
     ) -> None: ...
     kind: BackendKind
-    name: str
-    free_bytes: int
 
-class Plan:
-    fits: bool
-    refusal: str
-    suggestions: list[str]
-    notes: list[str]
+class MemoryUse:
     device_bytes: int
     weights_bytes: int
     workspace_bytes: int
@@ -275,16 +274,31 @@ class Plan:
     encoder_weights_bytes: int  # a part of weights_bytes
     encoder_workspace_bytes: int  # a part of workspace_bytes
     mtp_weights_bytes: int  # a part of weights_bytes
-    most_drafts: int  # for a sequence, in a step
     margin_bytes: int
     driver_bytes: int
     staging_bytes: int
     host_embedding_bytes: int
+    kv_bytes_per_token: int
+    state_bytes_per_sequence: int
+
+class StagePlan(MemoryUse):
+    first_layer: int
+    layers: int
+    tightest_rank: int
+
+class Plan(MemoryUse):
+    """Its own bytes are those of the tightest stage."""
+
+    fits: bool
+    refusal: str
+    suggestions: list[str]
+    notes: list[str]
+    stages: list[StagePlan]
+    most_drafts: int  # for a sequence, in a step
     loading_bytes: int
     kv_bits: int
     tp: int
-    kv_bytes_per_token: int
-    state_bytes_per_sequence: int
+    cache_tokens: int  # beside one state
     state_blocks: int
     prefix_caching: bool
     session_len: int
@@ -298,6 +312,9 @@ def make_plan(
     spec: ModelSpec, settings: Settings, device: DeviceDescription, smaller: Sequence[tuple[str, ModelSpec]] = ()
 ) -> Plan:
     """`smaller` holds flags that a refusal may suggest, each with the model that it makes."""
+
+def widest_layouts(spec: ModelSpec, settings: Settings, device: DeviceDescription) -> list[tuple[str, Plan]]:
+    """The flags and the plan of each other layout that fits, on the most cards that any fits on. The best is first."""
 
 # engine/engine.h
 

@@ -1,37 +1,18 @@
-"""Chooses a device for each rank, says how much room it has, and opens the back ends."""
+"""Chooses a device for each rank, finds how much of it is free, and opens the back ends."""
 
 import importlib.util
 import logging
 import os
-from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 from turbo import _cards, _core
 from turbo._fields import INT_MAX
+from turbo._room import Part, Room, Share, card_room, host_room, ordinals_of, overheads
 from turbo.config import EngineConfig
-from turbo.errors import DeviceError, OutOfMemoryError
+from turbo.errors import DeviceError, Error, OutOfMemoryError
 
 logger = logging.getLogger(__name__)
-
-_DISPLAY_BYTES = 2**30  # what the plan adds to the margin of a card that drives one
-_MOST_CARDS = 8  # that a suggestion counts on in a machine that is only named
-_AMPLE_BYTES = 2**50
-
-
-class Part(NamedTuple):
-    name: str
-    bytes: int
-    remark: str
-
-
-class Room(NamedTuple):
-    """One rank's part of the tightest device."""
-
-    description: _core.DeviceDescription
-    total_bytes: int
-    held: list[Part]  # what is not free before the model loads
-    threads: int = 1
 
 
 class Device(NamedTuple):
@@ -41,6 +22,8 @@ class Device(NamedTuple):
 
 
 def open_device(config: EngineConfig) -> Device:
+    if (sizes := len(config._rank_memory)) > config._ranks:
+        raise Error(f"gpu_memory gives {sizes} sizes, one for each rank, but tp x pp is {config._ranks}")
     visible = _start_driver(config)
     return _open_cards(config, visible) if visible else _open_cpu(config)
 
@@ -50,26 +33,8 @@ def survey_device(config: EngineConfig) -> Room:
     visible = _start_driver(config)
     if not visible:
         return _open_cpu(config).room
-    held = {}
-    for card in _choose_cards(config, visible):
-        free = _cards.free_bytes(card.bus_id)
-        if free is None:
-            others = Part("Other processes", 0, "not known, since the driver's NVML did not answer")
-        else:
-            others = Part("Other processes", max(card.total_bytes - free, 0), "")
-        held[card.ordinal] = [others, *_overheads(card.architecture, config)]
-    return _tightest(config, visible, held)
-
-
-def known_room(card: _cards.KnownCard, config: EngineConfig) -> Room:
-    """Idle cards of one kind, in a host with memory to spare."""
-    ordinals = list(config.devices or range(config.tp))
-    total = int(card.usable_gib * _cards.GIB)
-    total, held = _share(total, _overheads(card.architecture, config), max(map(ordinals.count, ordinals)))
-    free, cards = max(total - sum(part.bytes for part in held), 0), 1 if config.devices else _MOST_CARDS
-    return Room(
-        _core.DeviceDescription(_core.BackendKind.cuda, card.name, free, False, cards, _AMPLE_BYTES), total, held
-    )
+    _choose_cards(config, visible)
+    return _room(config, visible, {})
 
 
 def choose_cards(config: EngineConfig) -> list[_core.Card]:
@@ -85,19 +50,17 @@ def _start_driver(config: EngineConfig) -> list[_core.Card]:
 
 
 def _open_cpu(config: EngineConfig) -> Device:
-    threads = max((config.threads or _core.default_threads()) // config.tp, 1)
-    backend = _core.Backend(_core.BackendKind.cpu, threads=threads, ordinals=range(config.tp))
-    description = _core.DeviceDescription(_core.BackendKind.cpu, "CPU", backend.free_bytes()[0])
-    return Device(backend, Room(description, description.free_bytes // config.tp, [], threads), backend.names[0])
+    threads = max((config.threads or _core.default_threads()) // config._ranks, 1)
+    backend = _core.Backend(_core.BackendKind.cpu, threads=threads, ordinals=range(config._ranks))
+    return Device(backend, host_room(config, backend.free_bytes()[0], threads), backend.names[0])
 
 
 def _open_cards(config: EngineConfig, visible: list[_core.Card]) -> Device:
     cards = _choose_cards(config, visible)
-    ordinals = [card.ordinal for card in cards]
     try:
         backend = _core.Backend(
             _core.BackendKind.cuda,
-            ordinals=ordinals,
+            ordinals=ordinals_of(config),
             library_folder=str(Path(_core.__file__).parent),
             tuning_folder=_tuning_folder(),
             nccl_paths=_nccl_paths(),
@@ -121,37 +84,28 @@ def _open_cards(config: EngineConfig, visible: list[_core.Card]) -> Device:
         card.ordinal: [Part("In use", card.total_bytes - free, f"measured: {users}")]
         for card, free in zip(cards, backend.free_bytes(), strict=True)
     }
-    return Device(backend, _tightest(config, visible, held), ", ".join(dict.fromkeys(backend.names)))
+    return Device(backend, _room(config, visible, held), ", ".join(dict.fromkeys(backend.names)))
 
 
-def _tightest(config: EngineConfig, visible: list[_core.Card], held: dict[int, list[Part]]) -> Room:
-    """Every rank follows one plan, so the one with the least room decides it. `held` is by card."""
-    ordinals = list(config.devices or range(config.tp))
-    host_bytes = _core.Backend(_core.BackendKind.cpu).free_bytes()[0]
-    rooms = []
-    for ordinal, parts in held.items():
-        card = visible[ordinal]
-        total, parts = _share(card.total_bytes, parts, ordinals.count(ordinal))
-        free = max(total - sum(part.bytes for part in parts), 0)
-        alike = 1 if config.devices else _count_at_least(card.total_bytes, visible)
-        description = _core.DeviceDescription(
-            _core.BackendKind.cuda, card.name, free, card.drives_display, alike, host_bytes
+def _room(config: EngineConfig, visible: list[_core.Card], measured: dict[int, list[Part]]) -> Room:
+    """`measured` is what is held of the cards that are open, by ordinal."""
+    cards = {
+        card.ordinal: Share(
+            card.name, card.total_bytes, measured.get(card.ordinal) or _survey(card, config), card.drives_display
         )
-        rooms.append((free - card.drives_display * _DISPLAY_BYTES, Room(description, total, parts)))
-    return min(rooms, key=lambda it: it[0])[1]
+        for card in visible
+        if not config.devices or card.ordinal in config.devices
+    }
+    return card_room(config, cards, _core.Backend(_core.BackendKind.cpu).free_bytes()[0])
 
 
-def _count_at_least(total_bytes: int, visible: list[_core.Card]) -> int:
-    return len(list(takewhile(lambda card: card.total_bytes >= total_bytes, visible)))
-
-
-def _share(total_bytes: int, held: list[Part], ranks: int) -> tuple[int, list[Part]]:
-    return total_bytes // ranks, [part._replace(bytes=-(-part.bytes // ranks)) for part in held]
-
-
-def _overheads(architecture: int, config: EngineConfig) -> list[Part]:
-    context = Part("CUDA context", _cards.context_bytes(architecture), "estimate")
-    return [context, Part("NCCL's buffers", _cards.NCCL_BYTES, "estimate")] if config.tp > 1 else [context]
+def _survey(card: _core.Card, config: EngineConfig) -> list[Part]:
+    free = _cards.free_bytes(card.bus_id)
+    if free is None:
+        others = Part("Other processes", 0, "not known, since the driver's NVML did not answer")
+    else:
+        others = Part("Other processes", max(card.total_bytes - free, 0), "")
+    return [others, *overheads(card.architecture, config)]
 
 
 def _visible_cards(config: EngineConfig) -> list[_core.Card]:
@@ -168,15 +122,15 @@ def _visible_cards(config: EngineConfig) -> list[_core.Card]:
 
 
 def _choose_cards(config: EngineConfig, visible: list[_core.Card]) -> list[_core.Card]:
-    ordinals = config.devices or range(config.tp)
+    ordinals = ordinals_of(config)
     if max(ordinals) < len(visible):
         return [visible[ordinal] for ordinal in ordinals]
     listed = ", ".join(f"{card.ordinal} ({card.name})" for card in visible)
     if config.devices:
         raise DeviceError(f"devices names card {max(ordinals)}, but the visible cards are {listed}")
     raise DeviceError(
-        f"tp={config.tp} needs {config.tp} cards, but the visible cards are {listed}. "
-        f"Lower tp to {len(visible)} or less, or check CUDA_VISIBLE_DEVICES."
+        f"{config._layout} needs {config._ranks} cards, but the visible cards are {listed}. "
+        f"Lower {'tp' if config.pp == 1 else 'tp x pp'} to {len(visible)} or less, or check CUDA_VISIBLE_DEVICES."
     )
 
 

@@ -52,6 +52,15 @@ def _quantize_mode(value: Any) -> Any:
     return check.one_of("int8", "int4")(value)
 
 
+def _memory_sizes(value: Any) -> int | list[int]:
+    items = value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+    try:
+        sizes = [check.byte_count(item) for item in items or [None]]
+    except ValueError as problem:
+        raise ValueError(f"{problem}, or a list of those") from None
+    return sizes if len(sizes) > 1 else sizes[0]
+
+
 def _response_format(value: Any) -> dict[str, Any] | None:
     """Only its outline: the schema is checked when it is compiled."""
     kind = value.get("type") if isinstance(value, Mapping) else None
@@ -79,7 +88,9 @@ class EngineConfig(Checked):
     devices: list[int] | None = option(
         None, check.indices, "each rank's card, stage by stage, among the visible ones; one may repeat"
     )
-    gpu_memory: int | str | None = option(None, check.byte_count, "the most that a rank may take, such as 22GiB")
+    gpu_memory: int | str | list[int | str] | None = option(
+        None, _memory_sizes, "the most that a rank may take, such as 22GiB; or a size for each, as in 22GiB,11GiB"
+    )
     threads: int | None = option(None, check.integer(1, 1024), "threads of the CPU back end, over all ranks")
     session_len: int | None = option(None, _COUNT, "the most tokens in a prompt and its reply together")
     max_batch_size: int | None = option(None, _COUNT, "the most requests that run at once; others wait")
@@ -160,6 +171,8 @@ class EngineConfig(Checked):
             raise Error(f"{self._layout} makes {self._ranks} ranks, and the most is {_MAX_RANKS}")
         if self.devices is not None and len(self.devices) != self._ranks:
             raise Error(f"devices must name one card for each of the {self._layout} ranks, not {self.devices}")
+        if 1 < (sizes := len(self._rank_memory)) < self._ranks:
+            raise Error(f"gpu_memory must be one size, or one for each of the {self._layout} ranks, not {sizes} sizes")
         if self.devices is not None and self.device == "cpu":
             raise Error("devices names cards, but device is 'cpu'")
         if self.speculative_num_draft_tokens and not self.speculative:
@@ -168,6 +181,12 @@ class EngineConfig(Checked):
     @property
     def _ranks(self) -> int:
         return self.tp * self.pp
+
+    @property
+    def _rank_memory(self) -> list[int]:
+        """gpu_memory in bytes: no size, one for all the ranks, or one for each."""
+        sizes = [] if self.gpu_memory is None else _memory_sizes(self.gpu_memory)
+        return sizes if isinstance(sizes, list) else [sizes]
 
     @property
     def _layout(self) -> str:

@@ -1,15 +1,16 @@
 #include "turbo/engine/plan.h"
 
 #include "turbo/bindings/bindings.h"
+#include "turbo/engine/layouts.h"
 
 namespace turbo {
 namespace {
 
 using namespace py::literals;
 
-DeviceDescription describe_device(BackendKind kind, const std::string& name, py::handle free_bytes, bool drives_display,
-                                  int cards, py::handle host_bytes) {
-  DeviceDescription device{kind, name, 0, drives_display, cards};
+DeviceDescription describe_device(BackendKind kind, const std::string& name, py::handle free_bytes,
+                                  py::handle host_bytes, const std::vector<CardRoom>& cards, bool cards_chosen) {
+  DeviceDescription device{kind, name, 0, 0, cards, cards_chosen};
   assign<Error>(device.free_bytes, "the device's free bytes", free_bytes);
   assign<Error>(device.host_bytes, "the host's available bytes", host_bytes);
   return device;
@@ -20,6 +21,13 @@ Plan plan_with(const ModelSpec& spec, const Settings& settings, const DeviceDesc
   std::vector<SmallerModel> models;
   for (const auto& [flags, model] : smaller) models.push_back({flags, model});
   return make_plan(spec, settings, device, models);
+}
+
+std::vector<std::pair<std::string, Plan>> widest_plans(const ModelSpec& spec, const Settings& settings,
+                                                       const DeviceDescription& device) {
+  std::vector<std::pair<std::string, Plan>> plans;
+  for (const Layout& layout : widest_layouts(spec, settings, device)) plans.emplace_back(layout.flags, layout.plan);
+  return plans;
 }
 
 }  // namespace
@@ -36,48 +44,57 @@ void bind_plan(py::module_& module) {
   def_field<Error>(settings, "max_prefill_token_num", &Settings::max_prefill_token_num);
   def_field<Error>(settings, "cache_max_entry_count", &Settings::cache_max_entry_count);
   def_field<Error>(settings, "cache_tokens", &Settings::cache_tokens);
-  def_field<Error>(settings, "gpu_memory", &Settings::gpu_memory);
+  def_field<Error>(settings, "rank_memory", &Settings::rank_memory);
   def_field<Error>(settings, "max_image_tokens", &Settings::max_image_tokens);
   def_field<Error>(settings, "model_image_tokens", &Settings::model_image_tokens);
+  def_field<Error>(settings, "optional_encoder", &Settings::optional_encoder);
   def_field<Error>(settings, "speculative", &Settings::speculative);
   def_field<Error>(settings, "speculative_num_draft_tokens", &Settings::speculative_num_draft_tokens);
   def_field<Error>(settings, "kv_bits", &Settings::kv_bits);
   def_field<Error>(settings, "tp", &Settings::tp);
+  def_field<Error>(settings, "pp", &Settings::pp);
   def_field<Error>(settings, "threads", &Settings::threads);
   def_field<Error>(settings, "prefix_caching", &Settings::prefix_caching);
   def_field<Error>(settings, "graphs", &Settings::graphs);
   def_field<Error>(settings, "overlap", &Settings::overlap);
   def_field<Error>(settings, "step_timeout", &Settings::step_timeout);
 
+  py::class_<CardRoom>(module, "CardRoom")
+      .def(py::init<int64_t, bool, int64_t>(), "free_bytes"_a, "drives_display"_a, "nccl_bytes"_a);
   py::class_<DeviceDescription>(module, "DeviceDescription")
-      .def(py::init(&describe_device), "kind"_a, "name"_a, "free_bytes"_a, "drives_display"_a = false, "cards"_a = 1,
-           "host_bytes"_a = 0)
-      .def_readonly("kind", &DeviceDescription::kind)
-      .def_readonly("name", &DeviceDescription::name)
-      .def_readonly("free_bytes", &DeviceDescription::free_bytes);
+      .def(py::init(&describe_device), "kind"_a, "name"_a, "free_bytes"_a = 0, "host_bytes"_a = 0,
+           "cards"_a = py::tuple(), "cards_chosen"_a = false)
+      .def_readonly("kind", &DeviceDescription::kind);
 
-  py::class_<Plan>(module, "Plan")
+  py::class_<MemoryUse>(module, "MemoryUse")
+      .def_readonly("device_bytes", &MemoryUse::device_bytes)
+      .def_readonly("weights_bytes", &MemoryUse::weights_bytes)
+      .def_readonly("workspace_bytes", &MemoryUse::workspace_bytes)
+      .def_readonly("cache_bytes", &MemoryUse::cache_bytes)
+      .def_readonly("encoder_weights_bytes", &MemoryUse::encoder_weights_bytes)
+      .def_readonly("encoder_workspace_bytes", &MemoryUse::encoder_workspace_bytes)
+      .def_readonly("mtp_weights_bytes", &MemoryUse::mtp_weights_bytes)
+      .def_readonly("margin_bytes", &MemoryUse::margin_bytes)
+      .def_readonly("driver_bytes", &MemoryUse::driver_bytes)
+      .def_readonly("staging_bytes", &MemoryUse::staging_bytes)
+      .def_readonly("host_embedding_bytes", &MemoryUse::host_embedding_bytes)
+      .def_readonly("kv_bytes_per_token", &MemoryUse::kv_bytes_per_token)
+      .def_readonly("state_bytes_per_sequence", &MemoryUse::state_bytes_per_sequence);
+  py::class_<StagePlan, MemoryUse>(module, "StagePlan")
+      .def_property_readonly("first_layer", [](const StagePlan& stage) { return stage.layers.first; })
+      .def_property_readonly("layers", [](const StagePlan& stage) { return stage.layers.count; })
+      .def_readonly("tightest_rank", &StagePlan::tightest_rank);
+  py::class_<Plan, MemoryUse>(module, "Plan")
       .def_readonly("fits", &Plan::fits)
       .def_readonly("refusal", &Plan::refusal)
       .def_readonly("suggestions", &Plan::suggestions)
       .def_readonly("notes", &Plan::notes)
-      .def_readonly("device_bytes", &Plan::device_bytes)
-      .def_readonly("weights_bytes", &Plan::weights_bytes)
-      .def_readonly("workspace_bytes", &Plan::workspace_bytes)
-      .def_readonly("cache_bytes", &Plan::cache_bytes)
-      .def_readonly("encoder_weights_bytes", &Plan::encoder_weights_bytes)
-      .def_readonly("encoder_workspace_bytes", &Plan::encoder_workspace_bytes)
-      .def_readonly("mtp_weights_bytes", &Plan::mtp_weights_bytes)
+      .def_readonly("stages", &Plan::stages)
       .def_property_readonly("most_drafts", [](const Plan& plan) { return plan.drafts.most; })
-      .def_readonly("margin_bytes", &Plan::margin_bytes)
-      .def_readonly("driver_bytes", &Plan::driver_bytes)
-      .def_readonly("staging_bytes", &Plan::staging_bytes)
-      .def_readonly("host_embedding_bytes", &Plan::host_embedding_bytes)
       .def_readonly("loading_bytes", &Plan::loading_bytes)
       .def_readonly("kv_bits", &Plan::kv_bits)
       .def_readonly("tp", &Plan::tp)
-      .def_readonly("kv_bytes_per_token", &Plan::kv_bytes_per_token)
-      .def_readonly("state_bytes_per_sequence", &Plan::state_bytes_per_sequence)
+      .def_property_readonly("cache_tokens", &Plan::cache_tokens)
       .def_readonly("state_blocks", &Plan::state_blocks)
       .def_readonly("prefix_caching", &Plan::prefix_caching)
       .def_readonly("session_len", &Plan::session_len)
@@ -88,6 +105,7 @@ void bind_plan(py::module_& module) {
                              [](const Plan& plan) { return plan.images ? plan.images->tile_tokens : 0; })
       .def("requests_at_once", &Plan::requests_at_once, "tokens"_a);
   module.def("make_plan", &plan_with, "spec"_a, "settings"_a, "device"_a, "smaller"_a = py::tuple());
+  module.def("widest_layouts", &widest_plans, "spec"_a, "settings"_a, "device"_a);
 }
 
 }  // namespace turbo

@@ -31,12 +31,14 @@ DraftPlan plan_drafts(const ModelSpec& spec, BackendKind kind, DraftSource sourc
                       "of Qwen3.5 and 3.6); \"ngram\" works with any model");
   require(mtp || !spec.mtp, "speculative: the model was opened with its MTP head, but is not to draft with it");
   require(source != DraftSource::none || !count, "speculative_num_draft_tokens needs speculative to be set");
-  if (source == DraftSource::none) return {};
 
-  DraftPlan plan{source, count.value_or(mtp ? kMtpDrafts : kMaxDrafts), count.has_value()};
+  DraftPlan plan{source};
+  plan.token_cost = spec.layers.empty() ? 0 : token_cost(spec, kind);
+  if (source == DraftSource::none) return plan;
+  plan.most = count.value_or(mtp ? kMtpDrafts : kMaxDrafts);
+  plan.fixed = count.has_value();
   require(plan.most >= 1 && plan.most <= kMaxDrafts, "speculative_num_draft_tokens: expected 1 to ", kMaxDrafts,
           ", found ", plan.most);
-  plan.token_cost = spec.layers.empty() ? 0 : token_cost(spec, kind);
   return plan;
 }
 

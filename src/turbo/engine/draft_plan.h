@@ -19,7 +19,7 @@ struct DraftPlan {
   // Ascending. A step that verifies is padded to a graph with one of these numbers of tokens for each sequence.
   std::vector<int> graph_widths{};
   // Estimates, in units of the time that reading the weights takes.
-  double token_cost = 0;  // of one more token in a step
+  double token_cost = 0;  // of one more token in a step, with or without speculation
   double round_cost = 0;  // of a round of the MTP head
 };
 

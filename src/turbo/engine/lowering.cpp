@@ -28,6 +28,11 @@ int longest_session(Choice choice, int longest, const Fits& fits) {
 
 }  // namespace
 
+int useful_context(const ModelSpec& spec, const Settings& settings) {
+  return std::min<int64_t>(
+      {kUsefulContext, settings.session_len.value_or(spec.context), settings.cache_tokens.value_or(kUsefulContext)});
+}
+
 // The picture gives way down to a large one, then the context down to its floor, then the chunk, the picture again,
 // the batch, and the context again.
 Choice lower(Choice choice, const ModelSpec& spec, const Settings& settings, const Fits& fits) {

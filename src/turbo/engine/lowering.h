@@ -11,6 +11,11 @@ namespace turbo {
 inline constexpr int kContextFloor = 8192;  // the context falls below this only when nothing else can give way
 inline constexpr int kSmallChunk = 512;     // the chunk while others decode, and the least that it is lowered to
 
+inline constexpr int kUsefulContext = 4096;
+
+// A shorter context than this is a last resort, unless it is all that the model has or the settings ask for.
+int useful_context(const ModelSpec& spec, const Settings& settings);
+
 // The settings that can give way.
 struct Choice {
   int session_len;

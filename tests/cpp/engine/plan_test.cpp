@@ -56,11 +56,13 @@ Settings with_flags(Settings settings, const std::string& flags) {
     } else if (flag == "--cache-tokens") {
       settings.cache_tokens = std::stoll(value);
     } else if (flag == "--gpu-memory" && says(value, "MiB")) {
-      settings.gpu_memory = std::stoll(value) * kMiB;
+      settings.rank_memory = {std::stoll(value) * kMiB};
     } else if (flag == "--quant-policy") {
       settings.kv_bits = std::stoi(value);
     } else if (flag == "--tp") {
       settings.tp = std::stoi(value);
+    } else if (flag == "--pp") {
+      settings.pp = std::stoi(value);
     } else if (flag != "--quantize") {
       ADD_FAILURE() << "unknown flag in: " << flags;
     }
@@ -111,7 +113,7 @@ TEST(Plan, Qwen3At4BitsKeepsEveryDefaultOnA32GibCard) {
 TEST(Plan, TheCacheTakesAllOfACardButItsMargin) {
   for (const bool display : {false, true}) {
     DeviceDescription device = card(32);
-    device.drives_display = display;
+    device.cards = {{device.free_bytes, display}};
     const Plan plan = plan_for(qwen3_32b(), device);
     const int64_t margin = display ? 1536 * kMiB : 512 * kMiB;
     EXPECT_GE(left_free(plan), margin);
@@ -163,10 +165,10 @@ TEST(Plan, AFractionIsOfWhatTheWeightsLeaveOnEachRank) {
 TEST(Plan, MoreRanksAreSuggestedOnlyWhereThereAreCardsForThem) {
   DeviceDescription device = card(21.7);
   const auto with = [&](int cards, const char* flags = "") {
-    device.cards = cards;
+    device.cards.assign(cards, {device.free_bytes});
     return plan_for(qwen3_32b({}), device, flags).suggestions;
   };
-  EXPECT_EQ(with(8), (std::vector<std::string>{"--tp 4", "--quantize int4"}));
+  EXPECT_EQ(with(8), (std::vector<std::string>{"--tp 4", "--tp 2 --pp 2", "--quantize int4"}));
   EXPECT_TRUE(says(with(3).at(0), "--quantize"));
   device.free_bytes = card(18).free_bytes;
   EXPECT_TRUE(says(with(4, "--session-len 40000").at(0), "--tp 4 --session-len "));
@@ -347,7 +349,9 @@ TEST(Plan, AnySettingsAreKeptOrRefusedWithAdviceThatWorks) {
     maybe(settings.max_prefill_token_num, {1, 33, 8192, 1 << 20, INT32_MAX});
     maybe(settings.cache_max_entry_count, {1e-9, 0.01, 0.5, 0.999});
     if (random() % 2) maybe(settings.cache_tokens, {1, 5000, 1 << 30, INT64_MAX});
-    if (random() % 2) maybe(settings.gpu_memory, {1, 2 * kGiB, 20 * kGiB, INT64_MAX});
+    std::optional<int64_t> gpu_memory;
+    if (random() % 2) maybe(gpu_memory, {1, 2 * kGiB, 20 * kGiB, INT64_MAX});
+    if (gpu_memory) settings.rank_memory = {*gpu_memory};
 
     const Plan plan = make_plan(spec, settings, device, smaller_than(spec));
     if (!plan.fits) {
@@ -359,7 +363,7 @@ TEST(Plan, AnySettingsAreKeptOrRefusedWithAdviceThatWorks) {
       continue;
     }
     ++fitted;
-    EXPECT_LE(plan.device_bytes, std::min(device.free_bytes, settings.gpu_memory.value_or(INT64_MAX)));
+    EXPECT_LE(plan.device_bytes, std::min(device.free_bytes, gpu_memory.value_or(INT64_MAX)));
     EXPECT_GE(left_free(plan), plan.margin_bytes + (device.kind == BackendKind::cpu ? plan.staging_bytes : 0));
     EXPECT_LE(plan.session_len, pool_tokens(plan));
     EXPECT_GE(plan.step_tokens, std::max(plan.max_batch_size, plan.prefill_chunk));

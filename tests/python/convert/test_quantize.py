@@ -6,8 +6,8 @@ from support.checkpoints import Quantization, write_checkpoint
 from support.engine_format import assert_same_tensors, load, meant_weights
 
 from turbo import EngineConfig, _core
-from turbo._device import Room
 from turbo._plan import make_plan
+from turbo._room import Room
 from turbo.convert.model import open_model
 from turbo.errors import ModelError
 
@@ -69,7 +69,7 @@ def test_the_plan_suggests_quantising_exactly_where_that_fits(tmp_path, kind, mo
     dense, quantised = (open_model(folder, quantize=each) for each in (None, mode))
 
     def plan(model, free_bytes):
-        room = Room(_core.DeviceDescription(kind, "", free_bytes), free_bytes, [])
+        room = Room(_core.DeviceDescription(kind, "", free_bytes), [])
         return make_plan(model, model.estimated_spec(), EngineConfig(), room)
 
     least = bisect.bisect(range(2**32), False, key=lambda free_bytes: plan(quantised, free_bytes).fits)
