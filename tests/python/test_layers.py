@@ -11,7 +11,7 @@ RUNTIME, PACKAGE = ROOT / "src" / "turbo", ROOT / "python" / "turbo"
 # Each may use itself and those before it.
 CPP_LAYERS = ["core", "ops", "check", "backends", "weights", "cache", "models", "engine", "bindings"]
 PYTHON_LAYERS = [
-    *("errors", "_core", "files", "convert", "_fields", "config", "text", "vl"),
+    *("errors", "_core", "files", "convert", "_fields", "config", "_sampling", "text", "vl"),
     *(
         "_cards",
         "_device",

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from turbo._sampling import SAMPLING, TUNING, recommended_sampling
 from turbo.cli.flags import add_engine_arguments, engine_config
-from turbo.cli.sampling import SAMPLING, TUNING, recommended_sampling
 from turbo.config import GenerationConfig, keeping_reasoning, read_chat_template
 from turbo.engine import Engine
 from turbo.errors import RequestError

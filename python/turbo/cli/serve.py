@@ -18,9 +18,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from turbo import files
+from turbo._sampling import recommended_sampling
 from turbo.cli import lmdeploy_flags
 from turbo.cli.flags import add_config_arguments, add_engine_arguments, engine_config, given_fields
-from turbo.cli.sampling import recommended_sampling
 from turbo.config import keeping_reasoning, read_chat_template
 from turbo.engine import Engine
 from turbo.errors import DeviceError, Error
