@@ -30,7 +30,7 @@ class Guide(Protocol):
         """Takes each token but the request's last."""
 
     def fork(self) -> "Guide":
-        """A copy that goes on alone. It is asked for only if the engine drafts."""
+        """A copy that goes on alone. It is asked for only for drafts, and for several replies to one prompt."""
 
 
 _Tasks = queue.SimpleQueue[tuple[int, list[int], list[int]] | None]  # a request, its new tokens and drafts; or "end"

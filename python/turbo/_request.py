@@ -36,42 +36,69 @@ class Job(NamedTuple):
     image_bytes: int = 0
 
 
-def generation_job(
-    runtime: Runtime, prompt: Prompt, config: GenerationConfig, options: PromptOptions, album: Album, index: int = 0
-) -> Job:
-    """`config` has been checked by itself. The images are decoded last, once nothing else can refuse the request."""
-    encoded = encode_prompt(runtime, prompt, options, formatted=bool(config.response_format), lay_out=album.lay_out)
-    ids, shape = encoded.ids, encoded.shape
-    _check_prompt(runtime, ids, reply_tokens=1, image_tokens=album.tokens)
-    room = runtime.plan.session_len - len(ids)
-    grammar = answer_grammar(config.response_format, shape.tools)
-    stops = _stops(runtime, config, shape, room, guided=bool(grammar))
+class Order:
+    """A prompt that has been checked and tokenised, once for all its replies. `config` has been checked by itself."""
 
-    request = _core.Request()
-    request.prompt = ids
-    request.max_new_tokens = min(config.max_new_tokens or room, room)
-    request.min_new_tokens = stops.min_new_tokens
-    request.stop_ids = sorted(stops.ids)
-    request.logit_bias = _biases(runtime, config)
-    request.logprobs = config.logprobs
-    if runtime.plan.state_blocks and runtime.plan.prefix_caching:
-        request.snapshot_points = encoded.snapshot_points()
-    _set_sampling(request, config, runtime.token_limit)
+    def __init__(
+        self, runtime: Runtime, prompt: Prompt, config: GenerationConfig, options: PromptOptions, album: Album
+    ) -> None:
+        self._runtime, self._config, self._album = runtime, config, album
+        formatted = bool(config.response_format)
+        self._encoded = encode_prompt(runtime, prompt, options, formatted=formatted, lay_out=album.lay_out)
+        ids, shape = self._encoded.ids, self._encoded.shape
+        _check_prompt(runtime, ids, reply_tokens=1, image_tokens=album.tokens)
+        self._room = runtime.plan.session_len - len(ids)
+        self.grammar = answer_grammar(config.response_format, shape.tools)
+        self._stops = _stops(runtime, config, shape, self._room, guided=bool(self.grammar))
+        self._biases = _biases(runtime, config)
+        special = runtime.tokenizer.special_ids
+        self._marks = [special[mark] for mark in shape.marks if shape.needs_parser and mark in special]
 
-    starts_text = not encoded.continues and not grammar  # a first space that a grammar allows is part of the answer
-    detokenizer = Detokenizer(runtime.tokenizer, skip_special=config.skip_special_tokens, starts_text=starts_text)
-    parser = ReplyParser(shape) if shape.needs_parser else None
-    special = runtime.tokenizer.special_ids
-    marks = [special[mark] for mark in shape.marks if parser and mark in special]
-    for mark in marks:
-        detokenizer.reveal(mark)
-    reply = Reply(
-        detokenizer, stops, parser, with_logprobs=config.logprobs is not None, input_token_len=len(ids), index=index
-    )
-    guide = _guide(runtime, config, grammar, shape, marks, stops) if grammar else None
-    if encoded.tile_positions:
-        request.tiles = album.tiles(encoded.tile_positions)
-    return Job(request, reply, len(ids), guide, album.tile_bytes)
+    def jobs(self, first_index: int = 0, count: int = 1) -> list[Job]:
+        """Compiles the grammar, and then, once nothing else can refuse the request, decodes the images.
+
+        With a seed, each reply gets the next.
+        """
+        runtime, encoded, grammar = self._runtime, self._encoded, self.grammar
+        guide = _guide(runtime, self._config, grammar, encoded.shape, self._marks, self._stops) if grammar else None
+        points = encoded.snapshot_points() if runtime.plan.state_blocks and runtime.plan.prefix_caching else []
+        tiles = self._album.tiles(encoded.tile_positions)
+        jobs = []
+        for number in range(count):
+            request = self._request(number)
+            request.snapshot_points, request.tiles = points, tiles
+            own_guide = guide.fork() if guide and number else guide
+            reply = self._reply(first_index + number)
+            jobs.append(Job(request, reply, len(encoded.ids), own_guide, self._album.tile_bytes))
+        return jobs
+
+    def _request(self, number: int) -> _core.Request:
+        config, request = self._config, _core.Request()
+        request.prompt = self._encoded.ids
+        request.max_new_tokens = min(config.max_new_tokens or self._room, self._room)
+        request.min_new_tokens = self._stops.min_new_tokens
+        request.stop_ids = sorted(self._stops.ids)
+        request.logit_bias = self._biases
+        request.logprobs = config.logprobs
+        _set_sampling(request, config, self._runtime.token_limit, number)
+        return request
+
+    def _reply(self, index: int) -> Reply:
+        config, encoded = self._config, self._encoded
+        starts_text = not encoded.continues and not self.grammar  # a first space that a grammar allows is the answer's
+        detokenizer = Detokenizer(
+            self._runtime.tokenizer, skip_special=config.skip_special_tokens, starts_text=starts_text
+        )
+        for mark in self._marks:
+            detokenizer.reveal(mark)
+        return Reply(
+            detokenizer,
+            self._stops,
+            ReplyParser(encoded.shape) if encoded.shape.needs_parser else None,
+            with_logprobs=config.logprobs is not None,
+            input_token_len=len(encoded.ids),
+            index=index,
+        )
 
 
 def logits_request(runtime: Runtime, prompt: TokenIds) -> _core.Request:
@@ -176,7 +203,7 @@ def _biases(runtime: Runtime, config: GenerationConfig) -> dict[int, float]:
     return {token: bias for token, bias in biases.items() if token < runtime.token_limit}
 
 
-def _set_sampling(request: _core.Request, config: GenerationConfig, token_limit: int) -> None:
+def _set_sampling(request: _core.Request, config: GenerationConfig, token_limit: int, number: int) -> None:
     request.repetition_penalty = config.repetition_penalty
     request.presence_penalty = config.presence_penalty
     request.frequency_penalty = config.frequency_penalty
@@ -188,4 +215,4 @@ def _set_sampling(request: _core.Request, config: GenerationConfig, token_limit:
     request.top_k = top_k if top_k < token_limit else 0
     request.top_p = max(config.top_p or 1, _SMALLEST)
     request.min_p = config.min_p or 0
-    request.seed = secrets.randbits(64) if config.random_seed is None else config.random_seed % 2**64
+    request.seed = secrets.randbits(64) if config.random_seed is None else (config.random_seed + number) % 2**64

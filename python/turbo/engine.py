@@ -16,7 +16,7 @@ from tqdm import tqdm
 from turbo._fields import checked_copy, shown
 from turbo._inbox import Inbox, LoopInbox, open_outbox, wait_for
 from turbo._reply import Response
-from turbo._request import Job, generation_job, logits_request
+from turbo._request import Job, Order, logits_request
 from turbo._runtime import Runtime
 from turbo.config import ChatTemplateConfig, EngineConfig, GenerationConfig
 from turbo.errors import Error, RequestError
@@ -204,7 +204,7 @@ class Engine:
     def _job(self, row: _Row, index: int = 0) -> Job:
         config = checked_copy(GenerationConfig, row.config, row.fields)
         with nullcontext(row.album) if row.album else Album(self._runtime.intake) as album:
-            return generation_job(self._runtime, row.prompt, config, row.options, album, index)
+            return Order(self._runtime, row.prompt, config, row.options, album).jobs(index)[0]
 
     def _stream(self, job: Job) -> Generator[Response | None, None, None]:
         """Yields None once the request is queued. A generator that has not started would never run its `finally`."""

@@ -18,10 +18,11 @@ from support.vocabularies import write_byte_fallback, write_byte_level, write_se
 
 from turbo import Engine, Error, GenerationConfig, RequestError
 from turbo._reply import joined
-from turbo._request import generation_job
+from turbo._request import Order
 from turbo.text import trial
 from turbo.text.jinja import compile_template
 from turbo.text.prompt import PromptOptions
+from turbo.vl.album import Album
 
 SHORT = {"type": "string", "maxLength": 6}
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
@@ -239,7 +240,8 @@ def test_a_thinking_model_reasons_freely_and_then_obeys(agent, thinking, parser)
 def allows(engine, tokens, **fields):
     """Whether a guided reply may be these tokens, and end there."""
     options = PromptOptions(**{name: fields.pop(name) for name in ("tools", "tool_choice") if name in fields})
-    guide = generation_job(engine._runtime, "Hi", GenerationConfig(**fields), options).guide
+    order = Order(engine._runtime, "Hi", GenerationConfig(**fields), options, Album(engine._runtime.intake))
+    guide = order.jobs()[0].guide
     for token in [*tokens, END_OF_TURN]:
         if not guide.mask()[token // 32] >> token % 32 & 1:
             return False

@@ -13,12 +13,13 @@ from turbo.text.prompt import Prompt, PromptOptions
 
 
 class Call(NamedTuple):
-    """Asks for one reply."""
+    """Asks for `n` replies to one prompt."""
 
     prompt: Prompt
     fields: Mapping[str, Any]  # GenerationConfig's; None leaves one to the server's defaults
     options: PromptOptions = PromptOptions()
     names: Mapping[str, str] = {}  # the client's name for a field, where it is not the engine's
+    n: int = 1
 
 
 class WholeWriter(Protocol):
@@ -29,7 +30,7 @@ class WholeWriter(Protocol):
 class Writer(WholeWriter, Protocol):
     """Writes one request's answer: by `whole` alone, or by `begin`, any number of `piece`s, and `end` or `fail`.
 
-    A reply's `index` is its call's place in the request. A reply that failed never comes here: it becomes an ApiError.
+    A reply's `index` is its place in the request. A reply that failed never comes here: it becomes an ApiError.
     """
 
     @property

@@ -12,8 +12,9 @@ from starlette.responses import Response
 
 from turbo._fields import byte_count, shown
 from turbo._inbox import LoopInbox
-from turbo._request import Job
-from turbo.engine import Engine, _Row
+from turbo._request import Job, Order
+from turbo.config import GenerationConfig
+from turbo.engine import Engine
 from turbo.errors import PromptTooLongError, RequestError
 from turbo.serve.budget import Budget
 from turbo.serve.call import Call, Writer
@@ -76,20 +77,24 @@ class Service:
         self, request: Request, calls: Sequence[Call], writer: Writer, *, stream: bool, session_id: int | None = None
     ) -> Response:
         """The work is done as the response is sent, and stops if the client leaves."""
-        # Each reply to a prompt holds a copy of it.
-        size = request.state.body_bytes * len(calls) // len({id(call.prompt) for call in calls})
-        album = Album(self.engine._runtime.intake, self.guard)  # where there are images, all calls have one prompt
+        replies = sum(call.n for call in calls)
+        size = request.state.body_bytes * replies // len(calls)  # each reply to a prompt holds a copy of it
+        album = Album(self.engine._runtime.intake, self.guard)  # where there are images, there is one call
 
         async def prepare() -> list[Job]:
             await self._open_images(request, calls[0], album)
-            return [
-                await _run(self._threads(size, album, guided=_is_guided(call)), self._job, call, index, album)
-                for index, call in enumerate(calls)
-            ]
+            jobs: list[Job] = []
+            for call in calls:
+                fields = self._fields(call)
+                with _naming_fields(call, *fields):
+                    order = await _run(self._threads(size, album), self._order, call, fields, album)
+                    threads = self._threads(size, album, guided=bool(order.grammar))
+                    jobs += await _run(threads, order.jobs, len(jobs), call.n)
+            return jobs
 
         @contextlib.contextmanager
         def admit() -> Iterator[Generation]:
-            with self._admit(len(calls), size - request.state.body_bytes, session_id) as generation, album:
+            with self._admit(replies, size - request.state.body_bytes, session_id) as generation, album:
                 yield generation
 
         return Exchange(Work(admit, prepare, self.offload_slow), writer, writer if stream else None)
@@ -183,14 +188,16 @@ class Service:
             if album.attachments:
                 await _run(self._image_work, album.lay_out, album.attachments)
 
-    def _job(self, call: Call, index: int, album: Album) -> Job:
+    def _fields(self, call: Call) -> dict[str, Any]:
         fields = self._defaults | {name: value for name, value in call.fields.items() if value is not None}
         cap = self.config.max_new_tokens
         fields["max_new_tokens"] = min(filter(None, (fields.get("max_new_tokens"), cap)), default=None)
         if cap and "min_new_tokens" in fields:
             fields["min_new_tokens"] = min(fields["min_new_tokens"], cap)
-        with _naming_fields(call, *fields):
-            return self.engine._job(_Row(call.prompt, None, fields, self._options(call), album), index)
+        return fields
+
+    def _order(self, call: Call, fields: Mapping[str, Any], album: Album) -> Order:
+        return Order(self.engine._runtime, call.prompt, GenerationConfig(**fields), self._options(call), album)
 
     def _options(self, call: Call) -> PromptOptions:
         defaults = dict(self.config.chat_template_kwargs or {})
@@ -211,11 +218,6 @@ def _naming_fields(call: Call, *fields: str) -> Iterator[None]:
     except RequestError as problem:
         known = ("messages", "input", "image_data", *PromptOptions._fields, *fields)
         raise naming_field(problem, {name: call.names.get(name, name) for name in known}) from None
-
-
-def _is_guided(call: Call) -> bool:
-    formatted = call.fields.get("response_format") not in (None, {"type": "text"})
-    return formatted or call.options.tool_choice not in (None, "auto", "none")
 
 
 async def _service(request: Request) -> Service:

@@ -1,6 +1,7 @@
 """/v1/chat/completions through the official client. The engine's own answers are the oracle."""
 
 import json
+from unittest import mock
 
 import jsonschema
 import openai
@@ -11,6 +12,7 @@ from support.engines import answer
 from support.servers import MODEL, saying, serving
 
 import turbo
+from turbo.text import trial
 
 PATH = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -214,6 +216,18 @@ def test_a_random_model_follows_a_response_format(server):
         jsonschema.validate(json.loads(choice.message.content), CITY)
     reply = server.ask(PATH, messages=HELLO, response_format={"type": "regex_schema", "regex_schema": "(yes|no)!"})
     assert reply["choices"][0]["message"]["content"] in ("yes!", "no!")
+
+
+def test_the_replies_to_a_prompt_share_its_tokens_and_grammar_and_are_those_of_the_next_seeds(server, cpu_engine):
+    request = {"messages": HELLO, "response_format": {"type": "regex", "regex": "[a-z]{8}"}, "temperature": 2}
+    prompts = cpu_engine._runtime.prompts
+    with (
+        mock.patch.object(prompts, "encode", wraps=prompts.encode) as encode,
+        mock.patch.object(trial, "problem_with", wraps=trial.problem_with) as check_grammar,
+    ):
+        together = [choice["message"]["content"] for choice in server.ask(PATH, **request, n=3, seed=-1)["choices"]]
+    assert (encode.call_count, check_grammar.call_count, len(set(together))) == (1, 1, 3)
+    assert together == [server.ask(PATH, **request, seed=i)["choices"][0]["message"]["content"] for i in (-1, 0, 1)]
 
 
 def test_template_arguments_have_defaults_that_a_request_overrides(agent):

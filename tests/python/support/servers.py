@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import numpy as np
@@ -17,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from support.checkpoints import END_OF_TURN
 from support.engines import wait_until
 
+from turbo._request import Order
 from turbo.serve.app import Access
 from turbo.serve.connection import reserve_port
 from turbo.serve.server import serve
@@ -115,7 +117,7 @@ def saying(engine, text):
 
     Yields a list of the requests' prompts, as text.
     """
-    tokenizer, make_job, prompts = engine._runtime.tokenizer, engine._job, []
+    tokenizer, make_jobs, prompts = engine._runtime.tokenizer, Order.jobs, []
 
     class Script:
         def __init__(self):
@@ -129,16 +131,13 @@ def saying(engine, text):
         def advance(self, token):
             self.tokens = self.tokens[1:] or self.tokens
 
-    def scripted(row, index=0):
-        job = make_job(row, index)
-        prompts.append(b"".join(map(tokenizer.spell, job.request.prompt)).decode())
-        return job._replace(guide=Script())
+    def scripted(order, *arguments):
+        jobs = make_jobs(order, *arguments)
+        prompts.extend(b"".join(map(tokenizer.spell, job.request.prompt)).decode() for job in jobs)
+        return [job._replace(guide=Script()) for job in jobs]
 
-    engine._job = scripted
-    try:
+    with mock.patch.object(Order, "jobs", scripted):
         yield prompts
-    finally:
-        del engine._job
 
 
 def endless(path="/v1/completions", **fields):

@@ -52,8 +52,8 @@ async def chat_completions(body: ChatRequest, request: Request, service: TheServ
         reasoning_effort=body.reasoning_effort,
         chat_template_kwargs=thinking | body.chat_template_kwargs,
     )
-    calls = body.calls(prompt, options, body.top_logprobs if body.logprobs or body.return_logprob else None)
-    return service.answer(request, calls, _ChatWriter(body, service), stream=body.stream, session_id=body.session)
+    call = body.call(prompt, options, body.top_logprobs if body.logprobs or body.return_logprob else None)
+    return service.answer(request, [call], _ChatWriter(body, service), stream=body.stream, session_id=body.session)
 
 
 def _prompt(body: ChatRequest) -> Prompt:

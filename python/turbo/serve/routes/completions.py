@@ -44,7 +44,7 @@ async def completions(body: CompletionRequest, request: Request, service: TheSer
     if body.echo and body.logprobs is not None:
         raise invalid("echo", "cannot be used with logprobs: /get_ppl scores a prompt")
 
-    calls = [call for prompt in prompts for call in body.calls(prompt, PromptOptions(False), body.logprobs)]
+    calls = [body.call(prompt, PromptOptions(False), body.logprobs) for prompt in prompts]
     echoes = await service.offload(request, _texts, service, prompts) if body.echo else [""] * len(prompts)
     writer = _TextWriter(body, service, echoes)
     return service.answer(request, calls, writer, stream=body.stream, session_id=body.session)

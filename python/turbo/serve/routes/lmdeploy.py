@@ -54,11 +54,9 @@ async def generate(body: GenerateRequest, request: Request, service: TheService)
     if body.logprob_start_len != -1:
         raise invalid("logprob_start_len", "is not supported: /get_ppl scores a prompt")
     prompt = body.input_ids if body.input_ids is not None else body.prompt or ""
-    calls = body.calls(
-        prompt, PromptOptions(do_preprocess=False), body.top_logprobs_num if body.return_logprob else None
-    )
+    call = body.call(prompt, PromptOptions(do_preprocess=False), body.top_logprobs_num if body.return_logprob else None)
     writer = _GenerateWriter(body.top_logprobs_num)
-    return service.answer(request, calls, writer, stream=body.stream, session_id=body.session)
+    return service.answer(request, [call], writer, stream=body.stream, session_id=body.session)
 
 
 @router.post("/v1/encode")

@@ -57,12 +57,10 @@ class Sampled(Tuned):
     def session(self) -> int | None:
         return None if self.session_id == -1 else self.session_id
 
-    def calls(self, prompt: Prompt, options: PromptOptions, logprobs: int | None) -> list[Call]:
-        """One for each of the `n` replies. With a seed, each gets the next."""
+    def call(self, prompt: Prompt, options: PromptOptions, logprobs: int | None) -> Call:
         fields = {name: getattr(self, name) for name in _SAME_NAMES}
         fields |= {"max_new_tokens": self.max_completion_tokens or self.max_tokens, "stop_words": self.stop}
-        seeds = [None if self.seed is None else (self.seed + index) % 2**64 for index in range(self.n)]
-        return [Call(prompt, {**fields, "logprobs": logprobs, "random_seed": seed}, options) for seed in seeds]
+        return Call(prompt, {**fields, "logprobs": logprobs, "random_seed": self.seed}, options, n=self.n)
 
 
 class Illustrated(Sampled):
@@ -73,12 +71,12 @@ class Illustrated(Sampled):
     ) = Field([])  # the images of a plain prompt
     mm_processor_kwargs: dict[str, Any] = Field({})
 
-    def calls(self, prompt: Prompt, options: PromptOptions, logprobs: int | None) -> list[Call]:
+    def call(self, prompt: Prompt, options: PromptOptions, logprobs: int | None) -> Call:
         given = self.image_data if isinstance(self.image_data, list) else filter(None, [self.image_data])
         images = [attachment(image, f"image_data[{i}]") for i, image in enumerate(given)]
         inner = self.mm_processor_kwargs.get("image")  # LMDeploy takes them by modality too
         image_options = self.mm_processor_kwargs | (inner if isinstance(inner, dict) else {})
-        return super().calls(prompt, options._replace(images=images, image_options=image_options), logprobs)
+        return super().call(prompt, options._replace(images=images, image_options=image_options), logprobs)
 
 
 _SAME_NAMES = [name for name in Sampled.model_fields if name in GenerationConfig.__dataclass_fields__ and name != "n"]
