@@ -13,6 +13,7 @@ from turbo.vl.families import LAYOUTS
 from turbo.vl.layout import Layout
 from turbo.vl.limits import Guard
 from turbo.vl.originals import Originals
+from turbo.vl.parallel import in_parallel
 
 
 class Intake(NamedTuple):
@@ -74,7 +75,7 @@ class Album(Originals):
                 with self.naming(number):
                     self.hold(3 * layout.pixels)
             for number, positions in tile_positions:
-                tiles = cut_tiles(self.decode(number), self._layouts[number], self._intake.settings.resample)
-                for (pixels, digest), position in zip(tiles, positions, strict=True):
-                    self._tiles.append(_core.Tile(pixels, position, digest, number))
+                cut = cut_tiles(self.decode(number), self._layouts[number], self._intake.settings.resample)
+                fields = [(tile.values, at, tile.digest, number) for tile, at in zip(cut, positions, strict=True)]
+                self._tiles += in_parallel(lambda each: _core.Tile(*each), fields)  # each copies its pixels
         return self._tiles

@@ -2,8 +2,6 @@
 
 import hashlib
 import itertools
-import os
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from turbo.vl.layout import Layout, Size, View
-
-_THREADS = min(len(os.sched_getaffinity(0)), 8)
-_STRIP_PIXELS = 1 << 17  # take about a millisecond
-
-_pool = ThreadPoolExecutor(_THREADS, "turbo resizing")
+from turbo.vl.parallel import in_parallel, strips
 
 
 class Pixels(NamedTuple):
@@ -25,44 +19,45 @@ class Pixels(NamedTuple):
 
 def cut_tiles(picture: Image.Image, layout: Layout, resample: int) -> list[Pixels]:
     made: dict[View, Image.Image] = {(): picture}  # views may begin alike
+    for depth in range(max(map(len, layout.views))):
+        wanted = list({view[: depth + 1] for view in layout.views} - made.keys())
+        pictures = in_parallel(lambda steps: resized(made[steps[:-1]], steps[-1], resample), wanted)
+        made.update(zip(wanted, pictures, strict=True))
+
     width, height = layout.tile
-    tiles = []
-    for view in layout.views:
-        for steps in (view[: end + 1] for end in range(len(view))):
-            if steps not in made:
-                made[steps] = resized(made[steps[:-1]], steps[-1], resample)
-        for top, left in itertools.product(range(0, view[-1][1], height), range(0, view[-1][0], width)):
-            tiles.append(_pool.submit(_tile, made[view], (left, top, left + width, top + height)))
-    return [tile.result() for tile in tiles]
+    boxes = [
+        (made[view], (left, top, left + width, top + height))
+        for view in layout.views
+        for top, left in itertools.product(range(0, view[-1][1], height), range(0, view[-1][0], width))
+    ]
+    return in_parallel(lambda box: _tile(*box), boxes)
 
 
-def resized(picture: Image.Image, size: Size, resample: int, threads: int = _THREADS) -> Image.Image:
+def resized(picture: Image.Image, size: Size, resample: int) -> Image.Image:
     """Pillow resizes the rows, rounds, and resizes the columns. Each row is independent, and then each column."""
-    if size == picture.size:
-        return picture
-    strips = min(threads, max(picture.width * picture.height, size[0] * size[1]) // _STRIP_PIXELS)
     # Where the height shrinks by far the more, the order of the passes depends on Pillow's version.
-    columns_first = picture.height - size[1] > max(2 * (picture.width - size[0]), 0) and picture.width != size[0]
-    if strips < 2 or columns_first:
+    if picture.height - size[1] > max(2 * (picture.width - size[0]), 0) and picture.width != size[0]:
         return picture.resize(size, resample)
     for step in ((size[0], picture.height), size):
         if step != picture.size:
-            picture = _one_pass(picture, step, resample, strips)
+            picture = _one_pass(picture, step, resample)
     return picture
 
 
-def _one_pass(picture: Image.Image, size: Size, resample: int, strips: int) -> Image.Image:
+def _one_pass(picture: Image.Image, size: Size, resample: int) -> Image.Image:
     by_rows = size[1] == picture.height
-    length = size[1] if by_rows else size[0]
-    bounds = sorted({length * strip // strips for strip in range(strips + 1)})
+    spans = strips(size[1] if by_rows else size[0], max(picture.width * picture.height, size[0] * size[1]))
+    if len(spans) == 1:
+        return picture.resize(size, resample)
     result = Image.new("RGB", size, None)
 
-    def strip(start: int, end: int) -> None:
+    def strip(span: tuple[int, int]) -> None:
+        start, end = span
         box = (0, start, picture.width, end) if by_rows else (start, 0, end, picture.height)
         part = (size[0], end - start) if by_rows else (end - start, size[1])
         result.paste(picture.crop(box).resize(part, resample), box[:2])
 
-    list(_pool.map(strip, bounds, bounds[1:]))
+    in_parallel(strip, spans)
     return result
 
 

@@ -48,7 +48,7 @@ def test_resizing_in_strips_changes_no_pixel():
     cases += [tuple((rng.randint(300, 900), rng.randint(300, 900)) for _ in range(2)) for _ in range(12)]
     for size, wanted in cases:
         picture, resample = noise(*size), rng.choice([BICUBIC, LANCZOS])
-        assert resized(picture, wanted, resample, threads=5).tobytes() == picture.resize(wanted, resample).tobytes()
+        assert resized(picture, wanted, resample).tobytes() == picture.resize(wanted, resample).tobytes()
 
 
 @pytest.mark.parametrize("most", [12, 5])
