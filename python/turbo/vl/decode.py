@@ -22,6 +22,7 @@ from PIL import (
 )
 
 from turbo.vl.limits import Refusal
+from turbo.vl.parallel import in_parallel, strips
 
 Original = bytes | Image.Image
 
@@ -43,7 +44,8 @@ _OTHER_FILES = {
     rb".{0,300}<svg": "an SVG drawing",
     rb"version https://git-lfs": "a Git LFS pointer",
 }
-_END_OF_JPEG = b"\xff\xd9"
+_START_OF_SCAN, _END_OF_JPEG = b"\xff\xda", b"\xff\xd9"
+_MOST_SCANS = 500  # each is a pass over all the pixels, however few bytes it has; encoders write about ten
 
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -63,6 +65,8 @@ def measure(original: Original) -> tuple[int, int]:
     """The upright width and height. Of a file, only the header is read."""
     with _refusing():
         image = _open(original)
+        if isinstance(original, bytes) and image.info.get("progressive"):
+            _check_scans(original)
         return (image.height, image.width) if _orientation(image) in _SIDEWAYS else image.size
 
 
@@ -105,6 +109,12 @@ def _open(original: Original) -> Image.Image:
     raise Refusal(f"is {kind}not a JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF file")
 
 
+def _check_scans(jpeg: bytes) -> None:
+    """Bounds the time to decode. Metadata, or a phone's video after the picture, has the mark by chance."""
+    if jpeg.count(_START_OF_SCAN) > _MOST_SCANS + 2 * len(jpeg) // 2**16:
+        raise Refusal(f"is over the limit of {_MOST_SCANS} scans in a JPEG")
+
+
 def _orientation(image: Image.Image) -> int:
     if image.format == "TIFF":  # its decoder turns it
         return 1
@@ -135,13 +145,20 @@ def _flattened(image: Image.Image) -> Image.Image:
         image = image.convert(image.mode.upper())
     if image.has_transparency_data:
         image = image if image.mode == "RGBA" else image.convert("RGBA")
-        alpha = image.getchannel("A")
+        alpha = _alpha(image)
     image = _in_srgb(image, profile)
     if alpha is None:
         return image if image.mode == "RGB" else image.convert("RGB")
     page = Image.new("RGB", image.size, "white")
     page.paste(image, mask=alpha)
     return page
+
+
+def _alpha(image: Image.Image) -> Image.Image | None:
+    """None if all of it is opaque, as a screenshot is. Windows leaves a bitmap's fourth byte 0 to mean the same."""
+    alpha = image.getchannel("A")
+    extremes = alpha.getextrema()
+    return None if extremes == (255, 255) or (extremes == (0, 0) and image.format == "BMP") else alpha
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
@@ -170,6 +187,19 @@ def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
             if "srgb" not in (source.profile.profile_description or "").lower():
                 mode = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}[source.profile.xcolor_space]
                 if (mode == "CMYK") == (image.mode == "CMYK") and (mode != "L" or image.mode == "L"):
-                    transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
-                    return transform.apply(image if image.mode == mode else image.convert(mode))
+                    srgb, shared = ImageCms.createProfile("sRGB"), ImageCms.Flags.NOCACHE  # among threads
+                    transform = ImageCms.buildTransform(source, srgb, mode, "RGB", flags=shared)
+                    return _transformed(image, transform)
     return image
+
+
+def _transformed(image: Image.Image, transform: ImageCms.ImageCmsTransform) -> Image.Image:
+    """In strips, as it takes several times as long as decoding a JPEG."""
+    result = Image.new("RGB", image.size, None)
+
+    def strip(span: tuple[int, int]) -> None:
+        rows = image.crop((0, span[0], image.width, span[1]))
+        result.paste(transform.apply(rows.convert(transform.input_mode)), (0, span[0]))
+
+    in_parallel(strip, strips(image.height, image.width * image.height))
+    return result

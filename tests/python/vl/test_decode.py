@@ -117,7 +117,24 @@ def test_values_that_are_not_finite_spoil_no_others():
     assert np.asarray(load_image(image))[0, :, 0].tolist() == [0, 255, 0, 51]
 
 
-def test_a_colour_profile_is_applied():
+def test_a_bitmap_whose_fourth_bytes_are_all_zero_is_opaque():
+    pixels = BLOCKS.transpose(Image.Transpose.FLIP_TOP_BOTTOM).tobytes("raw", "BGRX")
+    masks = struct.pack("<4I", 0xFF0000, 0xFF00, 0xFF, 0xFF000000)
+    header = (struct.pack("<IiiHHII16x", 124, *BLOCKS.size, 1, 32, 3, len(pixels)) + masks).ljust(124, b"\0")
+    data = b"BM" + struct.pack("<III", 138 + len(pixels), 0, 138) + header + pixels
+    assert Image.open(io.BytesIO(data)).getextrema()[3] == (0, 0)
+    assert distance(load_image(data), BLOCKS) == 0
+
+
+def test_a_jpeg_may_have_only_so_many_scans():
+    data = saved(BLOCKS, "JPEG", progressive=True)
+    assert distance(load_image(data), BLOCKS) <= 6
+    with pytest.raises(RequestError, match=r"image 1 .*limit of 500 scans"):
+        load_image(data[:-2] + data[data.rindex(b"\xff\xda") : -2] * 600 + data[-2:])
+
+
+def test_a_colour_profile_is_applied(monkeypatch):
+    monkeypatch.setattr("turbo.vl.parallel._STRIP_PIXELS", 1000)
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     swapped = srgb.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
     swapped = swapped.replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
