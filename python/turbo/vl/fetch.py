@@ -8,6 +8,7 @@ import os
 import socket
 import threading
 import urllib.request
+import zlib
 from collections.abc import Callable, Coroutine
 from contextlib import aclosing
 from typing import Any
@@ -23,9 +24,10 @@ _PORTS = {"http": 80, "https": 443}
 _HEADERS = {
     "user-agent": "Mozilla/5.0 (compatible; turbo)",
     "accept": "image/jpeg, image/png, image/webp, image/*;q=0.8, */*;q=0.5",
-    "accept-encoding": "identity",  # so the bytes that are counted are the bytes that are held
+    "accept-encoding": "identity",
 }
 _NEXT_ADDRESS_SECONDS = 2  # a host's IPv6 address is often out of reach
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS  # whichever its header says
 
 _tls = functools.cache(httpx.create_ssl_context)
 
@@ -50,7 +52,7 @@ async def fetch(url: str, limits: EngineConfig, guard: Guard | None, hold: Calla
         return await asyncio.wait_for(_follow(url, limits, guard, hold), limits.image_timeout)
     except asyncio.TimeoutError:
         raise Refusal(f"did not arrive within the limit of {limits.image_timeout:g} s (--image-timeout)") from None
-    except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as cause:
+    except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, zlib.error) as cause:
         raise Refusal(f"cannot be fetched: {str(cause) or type(cause).__name__}") from None
 
 
@@ -119,9 +121,13 @@ async def _body(response: httpx.Response, most_bytes: int, hold: Callable[[int],
     if not response.is_success:
         raise Refusal(f"cannot be fetched: its host answered with the status {response.status_code}")
     check_bytes(int(response.headers.get("content-length", 0)), most_bytes)
-    chunks = []
-    async for chunk in response.aiter_raw():
-        check_bytes(response.num_bytes_downloaded, most_bytes)
+    # An object store sends a file as it was uploaded, whatever was asked for. httpx would unpack it with no limit.
+    packed = response.headers.get("content-encoding", "").lower() in ("gzip", "x-gzip", "deflate")
+    unpacker, chunks, size = zlib.decompressobj(_GZIP_OR_ZLIB), [], 0
+    async for received in response.aiter_raw():
+        chunk = unpacker.decompress(received, most_bytes + 1 - size) if packed else received
+        size += len(chunk)
+        check_bytes(max(size, response.num_bytes_downloaded), most_bytes)
         hold(len(chunk))
         chunks.append(chunk)
     return b"".join(chunks)

@@ -1,9 +1,11 @@
 """Downloads, and the hosts that a server may fetch from. Only hosts that these tests start are ever contacted."""
 
+import gzip
 import shutil
 import socket
 import ssl
 import subprocess
+import zlib
 
 import pytest
 from PIL import Image
@@ -136,6 +138,26 @@ def test_only_the_callers_own_images_go_through_a_proxy(host, monkeypatch):
 def test_a_url_may_be_typed_loosely(host):
     assert size_of(f" HTTP://me:p%40ss@127.0.0.1:{host.server_port}/图 1.png?a=b#top\n") == (3, 2)
     assert host.requests[0][1]["authorization"] == "Basic bWU6cEBzcw=="
+
+
+def packed(data, encoding="gzip"):
+    def answer(handler):
+        handler.send_response(200)
+        handler.send_header("content-encoding", encoding)
+        handler.end_headers()
+        handler.wfile.write(data)
+
+    return answer
+
+
+def test_a_file_that_comes_packed_is_unpacked_within_the_limit(host):
+    host.pages |= {"/gzip": packed(gzip.compress(FILE)), "/deflate": packed(zlib.compress(FILE), "deflate")}
+    host.pages |= {"/large": packed(gzip.compress(FILE + bytes(10**6))), "/bad": packed(FILE)}
+    for path in ("/gzip", "/deflate"):
+        assert size_of(host.url + path, max_image_bytes=len(FILE) + 30) == (3, 2)
+    for path, cause in (("/large", "--max-image-bytes"), ("/bad", "cannot be fetched")):
+        with pytest.raises(RequestError, match=cause):
+            size_of(host.url + path, max_image_bytes=10**5)
 
 
 def test_a_server_reads_no_local_file(tmp_path):
