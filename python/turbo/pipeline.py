@@ -24,7 +24,8 @@ from turbo.text.tools import ToolChoice
 Pair = tuple[Any, Any]  # a text, and an image or a list of them, in either order
 Turn = str | Pair | Sequence[Mapping[str, Any]]
 
-_NAMES_IMAGE = re.compile(r"(?:https?://\S+|data:image/.*|[^\n]+\.(?:jpe?g|png|webp|gif|bmp|tiff?|avif))", re.I | re.S)
+_URL = re.compile(r"\s*(?:(?:https?|file)://\S+\s*\Z|data:[\w/+.-]*[;,])", re.IGNORECASE)
+_FILE_NAME = re.compile(r"[^\n]+\.(?:jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|hei[cf]|svg)", re.IGNORECASE)
 
 
 @dataclasses.dataclass(eq=False)
@@ -163,12 +164,12 @@ class Pipeline:
         self.close()
 
     def _is_pair(self, prompt: Any) -> bool:
-        """Two strings are two prompts, unless one names an image and the model takes images."""
+        """Two prompts are a batch, unless one is a string that names an image and the model takes images."""
         if not (isinstance(prompt, tuple) and len(prompt) == 2 and any(isinstance(part, str) for part in prompt)):
             return False
         if all(isinstance(part, str) for part in prompt):
-            return bool(self._engine._runtime.intake.settings) and any(map(_NAMES_IMAGE.fullmatch, prompt))
-        return True
+            return bool(self._engine._runtime.intake.settings) and any(map(_likeness_to_image, prompt))
+        return not any(map(_is_messages_or_ids, prompt))
 
     def _prompts(self, prompts: Any) -> list[Prompt]:
         given = [prompts] if self._is_pair(prompts) else _as_list(prompts)
@@ -210,13 +211,24 @@ def _configs_in(given: Any) -> list[GenerationConfig]:
 
 
 def _is_single(prompts: Any) -> bool:
-    if hasattr(prompts, "tolist"):
-        prompts = prompts.tolist()
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return True
-    if not isinstance(prompts, Sequence) or not prompts:
+    given = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    return isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable) or _is_messages_or_ids(given)
+
+
+def _is_messages_or_ids(prompt: Any) -> bool:
+    items = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if isinstance(items, bytes | bytearray) or not isinstance(items, Sequence) or not items:
         return False
-    return isinstance(prompts[0], Mapping) or is_integer(prompts[0])
+    return isinstance(items[0], Mapping) or is_integer(items[0])
+
+
+def _likeness_to_image(part: Any) -> int:
+    """Of the two parts of a pair, the higher is its image. A question may end in a file's name too."""
+    if not isinstance(part, str):
+        return 3
+    if _URL.match(part) or os.path.isfile(part):  # noqa: PTH113 (Path's can raise)
+        return 2
+    return int(bool(_FILE_NAME.fullmatch(part)))
 
 
 def _as_list(prompts: Any) -> list[Any]:
@@ -231,9 +243,7 @@ def _messages(turn: Turn) -> list[Mapping[str, Any]]:
     if not (isinstance(turn, tuple) and len(turn) == 2):
         raise RequestError(f"a turn must be a string, a (text, images) pair or a list of messages, not {shown(turn)}")
     first, second = turn
-    images_first = not isinstance(first, str) or (
-        isinstance(second, str) and bool(_NAMES_IMAGE.fullmatch(first)) and not _NAMES_IMAGE.fullmatch(second)
-    )
+    images_first = _likeness_to_image(first) > _likeness_to_image(second)
     text, images = (second, first) if images_first else (first, second)
     parts = [{"type": "image", "image": image} for image in (images if isinstance(images, list | tuple) else [images])]
     parts.insert(len(parts) if images_first else 0, {"type": "text", "text": text})

@@ -4,6 +4,7 @@ import asyncio
 import io
 import sys
 
+import numpy as np
 import pytest
 from support.engines import answer, is_idle
 from support.hosts import data_url, hosting, saved, trickle
@@ -42,6 +43,21 @@ def test_a_pair_is_a_message_whichever_way_its_images_are_given(pipe, tmp_path):
             assert outcome(pipe((image, "Hi"), SHORT)) == expected
             assert outcome(pipe(("<IMAGE_TOKEN>\nHi", image), SHORT)) == expected
     assert len(pipe(("Hi", "there"), SHORT)) == 2
+
+
+def test_the_part_of_a_pair_that_is_most_like_an_image_is_its_image(pipe, tmp_path):
+    (path := tmp_path / "upload").write_bytes(saved(FIRST))
+    text = "What is in cat.png"
+    for image in (str(path), path.as_uri(), data_url(FIRST).replace("image/png", "")):
+        assert outcome(pipe((image, text), SHORT)) == outcome(pipe(question(FIRST, text=text), SHORT))
+        assert outcome(pipe((text, image), SHORT)) == outcome(pipe((text, FIRST), SHORT))
+    assert "IMG_1.HEIC) cannot be read" in pipe(("Hi", "IMG_1.HEIC"), SHORT).error_message
+
+
+def test_a_tuple_of_two_prompts_is_a_batch(pipe):
+    for other in ([1, 2], (1, 2), range(1, 3), np.array([1, 2]), question(text="there")):
+        for prompts in (("Hi", other), (other, "Hi")):
+            assert list(map(outcome, pipe(prompts, SHORT))) == list(map(outcome, pipe(list(prompts), SHORT)))
 
 
 def test_a_bad_image_loses_no_other_row(pipe, monkeypatch):
