@@ -81,7 +81,7 @@ def _time(engine: Engine, prompt: list[int], new_tokens: int) -> tuple[float, fl
 
 
 def _weight_bytes_read(runtime: Runtime, device: _core.DeviceDescription) -> int:
-    """A step reads all the weights but the input embedding, of which it takes a row: as much as a tied model holds.
+    """A step reads all of the decoder but the input embedding, of which it takes a row: as much as a tied model holds.
 
     Of a layer's experts it reads the chosen ones, and the router's rows for all.
     """
@@ -91,7 +91,7 @@ def _weight_bytes_read(runtime: Runtime, device: _core.DeviceDescription) -> int
             layers[index] = dataclasses.replace(layer, feed_forward=dataclasses.replace(experts, count=experts.chosen))
             others = Slot("", experts.count - experts.chosen, runtime.spec.hidden, experts.router, "")
             router_bytes += sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in others.parts().values())
-    spec = dataclasses.replace(runtime.spec, layers=tuple(layers))
+    spec = dataclasses.replace(runtime.spec, layers=tuple(layers), vision=None, mtp=None)
     if spec.head is not None:
         spec = dataclasses.replace(
             spec, embedding=dataclasses.replace(spec.head, bias=False, column_order=""), head=None

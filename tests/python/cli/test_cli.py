@@ -9,6 +9,7 @@ import sys
 import pytest
 from support.checkpoints import ABSENT, edit_json, write_checkpoint, write_json
 from support.engines import answer, python, run, write_long_winded
+from support.vision_models import write_internvl
 
 from turbo import Engine, EngineConfig, _core
 from turbo.cli import _parser, _with_dashes, main
@@ -166,6 +167,13 @@ def test_bench_counts_the_bytes_that_a_token_reads(turbo, tmp_path, monkeypatch)
     assert share == pytest.approx(speed * sizes[-1], rel=0.03, abs=1)
     stored = sum(2 * tensor.size for tensor in model.weights.values())
     assert sizes == pytest.approx([stored / 1e6] * 2, abs=0.1)
+
+
+def test_bench_does_not_count_a_vision_tower(turbo, tmp_path, monkeypatch):
+    monkeypatch.setattr(_core.Backend, "read_bandwidth", lambda _: 1e8)
+    arguments = ["bench", write_internvl(tmp_path).folder, "--device=cpu", "--new-tokens=2", "--repeats=1"]
+    whole, text = (turbo(*arguments, *flags)[1] for flags in ([], ["--language-model-only"]))
+    assert re.search(r"[\d.]+ MB", whole)[0] == re.search(r"[\d.]+ MB", text)[0]
 
 
 def test_convert_writes_a_model_that_chats_alike(turbo, tiny, reply, tmp_path):
