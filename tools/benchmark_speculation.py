@@ -33,28 +33,34 @@ def decode(engine: turbo.Engine, prompt: str | list[int], new: int, temperature:
     pieces = engine.stream_infer(
         prompt, max_new_tokens=new, ignore_eos=True, do_preprocess=False, temperature=temperature, random_seed=0
     )
-    next(pieces)
+    first = next(pieces)
     start = time.perf_counter()
-    tokens = [token for piece in pieces for token in piece.token_ids]
-    return time.perf_counter() - start, tokens
+    rest = list(pieces)
+    seconds = time.perf_counter() - start
+    if error := [first, *rest][-1].error_message:
+        raise SystemExit(error)
+    return seconds, [token for piece in rest for token in piece.token_ids]
 
 
-def step_seconds(model: str, args: argparse.Namespace, **fields: Any) -> float:
-    """A step yields one token besides the drafts that it accepts."""
-    with turbo.Engine(model, **fields) as engine:
+def time_step(args: argparse.Namespace, **fields: Any) -> tuple[float, float]:
+    """A step's seconds, and its drafts. It yields one token besides those that it accepts."""
+    # A hybrid does not draft just before a snapshot, which would flatter the mean.
+    with turbo.Engine(args.model, enable_prefix_caching=False, **fields) as engine:
         times = []
         for seed in range(1 + args.repeats):
-            before = engine.stats().accepted_tokens
+            before = engine.stats()
             seconds, tokens = decode(engine, [(seed + 7 * index) % 250 for index in range(args.context)], args.tokens)
-            times.append(seconds / (len(tokens) - (engine.stats().accepted_tokens - before)))
-    return statistics.median(times[1:])
+            after = engine.stats()
+            steps = max(len(tokens) - (after.accepted_tokens - before.accepted_tokens), 1)
+            times.append(seconds / steps)
+    return statistics.median(times[1:]), (after.drafted_tokens - before.drafted_tokens) / steps
 
 
 def time_mtp(args: argparse.Namespace, fields: dict[str, Any]) -> None:
-    plain = step_seconds(args.model, args, **fields)
-    drafting = step_seconds(args.model, args, speculative="mtp", speculative_num_draft_tokens=args.drafts, **fields)
-    print(f"A plain step: {1000 * plain:.2f} ms")
-    print(f"With {args.drafts} MTP drafts: {1000 * drafting:.2f} ms, or {drafting / plain:.2f} plain steps")
+    plain, _ = time_step(args, **fields)
+    print(f"A plain step: {1000 * plain:.2f} ms", flush=True)
+    drafting, drafts = time_step(args, speculative="mtp", speculative_num_draft_tokens=args.drafts, **fields)
+    print(f"With {drafts:.1f} MTP drafts a step: {1000 * drafting:.2f} ms, or {drafting / plain:.2f} plain steps")
 
 
 def time_ngram(args: argparse.Namespace, fields: dict[str, Any]) -> None:
@@ -90,7 +96,7 @@ def main() -> None:
     args = parser.parse_args()
     session_len = max(args.context, 512) + args.tokens
     fields = {"device": args.device, "threads": args.threads, "tp": args.tp, "max_batch_size": 1}
-    fields |= {"session_len": session_len, "cache_tokens": 4 * session_len}
+    fields |= {"session_len": session_len, "cache_tokens": 4 * session_len, "language_model_only": True}
     (time_mtp if args.source == "mtp" else time_ngram)(args, fields)
 
 

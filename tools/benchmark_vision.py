@@ -95,11 +95,11 @@ def time_pictures(ask: Ask, repeats: int) -> dict[str, float]:
     return {"tokens": tokens, "seconds": median_seconds(ask, [question(seed) for seed in range(repeats)])}
 
 
-def time_turbo(model: str, repeats: int, device: str) -> dict[str, float]:
+def time_turbo(model: str, repeats: int) -> dict[str, float]:
     """A repeated prompt is cached, so it costs only its intake. Text of its length costs only the decoder."""
     import turbo
 
-    engine = turbo.Engine(model, device=device, session_len=SESSION_LEN, max_batch_size=BATCH, gpu_memory=TURBO_MEMORY)
+    engine = turbo.Engine(model, session_len=SESSION_LEN, max_batch_size=BATCH, gpu_memory=TURBO_MEMORY)
 
     def ask(prompt: Messages | list[int]) -> int:
         (reply,) = engine.infer([prompt], max_new_tokens=1, ignore_eos=True)
@@ -136,7 +136,7 @@ def measure(engine: str, model: str, repeats: int) -> dict[str, float]:
     name, _, architecture = engine.partition(":")
     if architecture:
         os.environ["TURBO_ARCH"] = architecture
-    return time_turbo(model, repeats, "cuda") if name == "turbo" else time_pictures(PEERS[name](model), repeats)
+    return time_turbo(model, repeats) if name == "turbo" else time_pictures(PEERS[name](model), repeats)
 
 
 def compare(engines: list[str], model: str, repeats: int) -> bool:
@@ -173,6 +173,8 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=11, help="the median is reported")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if not {engine.partition(":")[0] for engine in args.engines} <= {*PEERS, "turbo"}:
+        parser.error(f"the engines are {', '.join(PEERS)} and turbo")
 
     if args.worker:
         print(json.dumps(measure(args.engines[0], args.model, args.repeats)), flush=True)

@@ -10,17 +10,19 @@ loopback. Flags that are not listed here go to it too. It exits 1 if a check fai
 import argparse
 import asyncio
 import contextlib
+import functools
 import http.client
 import http.server
 import itertools
 import json
 import math
+import os
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -98,8 +100,8 @@ def serving(files: Sequence[bytes]) -> Iterator[list[str]]:
 def largest_pictures(count: int, pixels: int) -> list[bytes]:
     """At 4:3, which InternVL cuts into the most tiles."""
     unit = math.isqrt(pixels // 12)
-    with ThreadPoolExecutor(8) as pool:
-        files = list(pool.map(lambda seed: jpeg(4 * unit, 3 * unit, seed), range(count)))
+    with ProcessPoolExecutor(min(count, len(os.sched_getaffinity(0)))) as pool:  # Pillow encodes under the GIL
+        files = list(pool.map(functools.partial(jpeg, 4 * unit, 3 * unit), range(count)))
     print(f"{count} JPEGs of {4 * unit} x {3 * unit} pixels, and up to {max(map(len, files)) / 2**20:.1f} MiB")
     return files
 
