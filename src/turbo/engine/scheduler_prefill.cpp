@@ -1,51 +1,10 @@
-// The part of the scheduler that shares a step's budget among prompts and the encoding of their images.
+// The part of the scheduler that adds chunks of prompts to a step, and the encoding of their images.
 #include <algorithm>
 
-#include "turbo/core/math.h"
+#include "turbo/engine/prefill_budget.h"
 #include "turbo/engine/scheduler.h"
 
 namespace turbo {
-namespace {
-
-// About the depth at which a token's attention costs as much as its products with the weights.
-constexpr int kCostDoublingDepth = 32768;
-
-// What is left of a prompt, and how much of that goes in this step.
-struct Prefill {
-  int start = 0;
-  int remaining = 0;
-  int reach = 0;  // the longest chunk
-  int chunk = 0;
-
-  // A budget is in tokens at depth 0. Deeper ones cost more, so chunks shrink and a step's time stays bounded.
-  int64_t token_cost() const { return 1 + start / kCostDoublingDepth; }
-  // Lengthens the chunk, and returns what that cost.
-  int64_t spend(int64_t budget) {
-    const int64_t tokens = std::min<int64_t>(reach - chunk, ceil_div(budget, token_cost()));
-    chunk += static_cast<int>(tokens);
-    return std::min(budget, tokens * token_cost());
-  }
-};
-
-// While others decode, each prompt adds at most a small chunk to the step. So one long prompt barely holds up a
-// stream, and yet a burst of prompts goes through in full steps.
-int64_t busy_budget(const std::vector<Prefill>& prefills, int64_t chunk) {
-  int64_t budget = 0;
-  for (const Prefill& prefill : prefills) budget += std::min(prefill.reach * prefill.token_cost(), chunk);
-  return budget;
-}
-
-// Oldest first, except that prompts much shorter than the oldest may overtake it with up to half of the budget.
-void choose_chunks(std::vector<Prefill>& prefills, int64_t budget) {
-  int64_t overtaking = 0;
-  for (Prefill& prefill : prefills) {
-    if (prefill.remaining <= prefills.front().remaining / 2) overtaking += prefill.spend(budget / 2 - overtaking);
-  }
-  budget -= overtaking;
-  for (Prefill& prefill : prefills) budget -= prefill.spend(budget);
-}
-
-}  // namespace
 
 void Scheduler::add_prefills(Step& step, Flight& flight) {
   std::vector<Sequence*> sequences;
@@ -59,20 +18,17 @@ void Scheduler::add_prefills(Step& step, Flight& flight) {
     sequences.push_back(&sequence);
     readers.push_back(sequence.reader());
   }
-  // The encoder takes up to half of a chunk, so that neither images nor text keep the other waiting.
-  const int64_t share = (busy ? plan_.busy_prefill_chunk : plan_.prefill_chunk) / 2;
+  const int64_t share = encoder_share(plan_, busy);
   const int64_t encoded = std::min(tiles_.schedule(readers, share, step.encoding), share);
 
   std::vector<Prefill> prefills;
   for (const Sequence* sequence : sequences) {
     prefills.push_back({sequence->scheduled, sequence->length() - sequence->scheduled, reach_of(*sequence)});
   }
-  const int64_t decoding = step.sequences.size();
-  int64_t budget = std::min(plan_.prefill_chunk - encoded, plan_.step_tokens - decoding);
-  if (busy) budget = std::min(budget, busy_budget(prefills, plan_.busy_prefill_chunk - encoded));
-  choose_chunks(prefills, budget);
-  for (size_t i = 0; i < prefills.size(); ++i) {
-    if (prefills[i].chunk > 0) add_chunk(*sequences[i], prefills[i].chunk, step, flight);
+  const std::vector<int> chunks =
+      choose_chunks(prefills, plan_, {busy, static_cast<int>(step.sequences.size()), encoded});
+  for (size_t i = 0; i < chunks.size(); ++i) {
+    if (chunks[i] > 0) add_chunk(*sequences[i], chunks[i], step, flight);
   }
 }
 

@@ -35,15 +35,18 @@ TEST(Scheduler, ALonePromptGoesInFullChunksAndNoStepIsWasted) {
   EXPECT_EQ(rig.answers[0].finish_reason, FinishReason::length);
 }
 
-TEST(Scheduler, ALongPromptHoldsUpAStreamByASmallChunk) {
+TEST(Scheduler, LongPromptsHoldUpAStreamByOneSmallChunk) {
   Rig rig(plain_plan(200, 64), 64);
   rig.add(plain_request(4, 100));
   rig.step();
   rig.add(plain_request(1100, 2, 1));
-  for (const int chunk : {512, 512, 76, 0}) EXPECT_EQ(chunks(rig.step()), (Counts{0, chunk}));
+  rig.add(plain_request(1100, 2, 2));
+  for (const Counts& step : {Counts{0, 512}, {0, 512}, {0, 76, 436}, {0, 0, 512}, {0, 152}, {0, 0}}) {
+    EXPECT_EQ(chunks(rig.step()), step);
+  }
 }
 
-TEST(Scheduler, SoItDoesWhileTheStreamWaitsForItsMask) {
+TEST(Scheduler, SoTheyDoWhileTheStreamWaitsForItsMask) {
   Rig rig(plain_plan(200, 64), 64);
   Request stream = plain_request(4, 100);
   rig.allow(rig.add(stream, true));
@@ -64,14 +67,16 @@ TEST(Scheduler, AStepsWorkOnTheQueueIsTheSameWithTenTimesAsManyWaiting) {
   EXPECT_LE(visits(1000), 50 * 64);
 }
 
-TEST(Scheduler, ABurstOfPromptsIsNotThrottledByTheFirstToDecode) {
+TEST(Scheduler, ABurstOfShortPromptsGoesInStepsThatShrinkWithIt) {
   Rig rig(plain_plan(400, 64), 64);
   rig.add(plain_request(128, 100));
   rig.step();
   for (int i = 1; i < 64; ++i) rig.add(plain_request(128, 100, i));
-  rig.step();
-  rig.step();
-  EXPECT_EQ(chunks(rig.step()), Counts(64, 0));
+  Counts sizes;
+  while (const int tokens = prompt_tokens({rig.step()})) sizes.push_back(tokens);
+  EXPECT_GT(sizes.front(), 1024);
+  EXPECT_LT(sizes.size(), 63u * 128 / 512 * 2 / 3);
+  EXPECT_TRUE(std::is_sorted(sizes.rbegin(), sizes.rend()));
 }
 
 TEST(Scheduler, AShortPromptOvertakesLongOnes) {
