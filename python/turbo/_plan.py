@@ -65,6 +65,7 @@ def _settings(model: "Model", config: EngineConfig, threads: int) -> _core.Setti
         setattr(settings, name, getattr(config, name))
     if model.images and not model.images.tile:
         settings.model_image_tokens = min(max(model.images.most // model.images.token_side**2, 1), INT_MAX)
+    settings.optional_encoder = model.optional_tower and config.max_image_tokens is None
     settings.rank_memory = config._rank_memory
     settings.kv_bits = int(config.quant_policy) or 16
     settings.speculative = getattr(_core.DraftSource, config.speculative or "none")

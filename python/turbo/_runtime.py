@@ -1,5 +1,7 @@
 """A loaded model: how it starts, and how it ends."""
 
+import dataclasses
+import logging
 import os
 import threading
 import weakref
@@ -9,11 +11,17 @@ from turbo._device import Device, open_device
 from turbo._guide import Guide, Guides
 from turbo._plan import cache_limit, log_plan, make_plan, open_configured
 from turbo.config import ChatTemplateConfig, EngineConfig
-from turbo.errors import Error, OutOfMemoryError
+from turbo.errors import Error, ModelError, OutOfMemoryError
 from turbo.text.masks import Lexicon
 from turbo.text.prompt import PromptEncoder
 from turbo.text.tokenizer import Tokenizer
 from turbo.vl.album import Intake
+
+logger = logging.getLogger(__name__)
+
+
+class _MaybeTheTowerError(ModelError):
+    """The weights of a model whose vision tower is optional would not load."""
 
 
 class Runtime:
@@ -23,14 +31,24 @@ class Runtime:
         self._pid = os.getpid()
         self._lexicon: Lexicon | None = None
         self._lexicon_lock = threading.Lock()
+        try:
+            self._start(name, config, template)
+            fault = None
+        except _MaybeTheTowerError as problem:
+            fault = str(problem)  # and no more of it, so that what was loaded is freed
+        if fault:
+            self._start(name, dataclasses.replace(config, language_model_only=True), template)
+            logger.warning("the vision tower is left out, so the model takes no images: %s", fault)
+        self._guides = Guides(self._engine)
+        self._finalizer = weakref.finalize(self, _close, self._guides, self._engine)
+
+    def _start(self, name: str | os.PathLike[str], config: EngineConfig, template: ChatTemplateConfig) -> None:
         self._device: Device | None = open_device(config)
         try:
             self._load(name, config, template)
         finally:
             # No local names the back end, so a failure's traceback cannot keep it open.
             self._device = None
-        self._guides = Guides(self._engine)
-        self._finalizer = weakref.finalize(self, _close, self._guides, self._engine)
 
     def _load(self, name: str | os.PathLike[str], config: EngineConfig, template: ChatTemplateConfig) -> None:
         assert self._device
@@ -58,15 +76,20 @@ class Runtime:
             raise OutOfMemoryError(plan.refusal)
 
         with model.weights() as weights:
-            self.spec = weights.spec
-            self.plan = make_plan(model, self.spec, config, room)
+            self.plan = make_plan(model, weights.spec, config, room)
             if not self.plan.fits:
                 raise OutOfMemoryError(self.plan.refusal)
+            self.spec = weights.spec if self.plan.max_tile_tokens else dataclasses.replace(weights.spec, vision=None)
             self.cache_limit = cache_limit(self.plan, config)
             self.intake = Intake.planned(config, model.images if self.spec.vision else None, self.plan)
             log_plan(self.plan, config, room)
             spec = self.spec.to_core(self.token_limit, config.session_len)
-            self._engine = _core.Engine(spec, self.plan, self._device.backend, weights.read)
+            try:
+                self._engine = _core.Engine(spec, self.plan, self._device.backend, weights.read)
+            except ModelError as problem:  # a tensor's values are checked only as it is read
+                if self.spec.vision and model.optional_tower:
+                    raise _MaybeTheTowerError(str(problem)) from None
+                raise
 
     def lexicon(self) -> Lexicon:
         """The first guided request builds it."""

@@ -50,10 +50,9 @@ def run(args: argparse.Namespace) -> None:
         prefills, decodes = zip(*(_time(engine, prompt, new_tokens) for _ in range(args.repeats)), strict=True)
 
     prefill, decode = prompt_tokens / statistics.median(prefills), new_tokens / statistics.median(decodes)
-    # Of one rank, as the bandwidth is.
-    token_bytes = _weight_bytes_read(runtime, device) / config.tp + runtime.plan.kv_bytes_per_token * (
-        prompt_tokens + new_tokens / 2
-    )
+    # Of one rank of each stage, which take turns: the bandwidth is one rank's.
+    kv_bytes = sum(stage.kv_bytes_per_token for stage in runtime.plan.stages) * (prompt_tokens + new_tokens / 2)
+    token_bytes = _weight_bytes_read(runtime, device) / config.tp + kv_bytes
     print(f"{args.model} on {runtime.backend_name}")
     print(f"prefill    {prefill:10,.1f} tokens/s  ({prompt_tokens} tokens)")
     print(f"decode     {decode:10,.1f} tokens/s  ({new_tokens} tokens, reading {token_bytes / 1e6:,.1f} MB for each)")

@@ -33,7 +33,6 @@ _ACTIVATION_SCALES = (
     *(".input_scale", ".input_scale_ub", ".input_zero_point", ".activation_scale", ".output_scale"),
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale"),
 )
-_TEXT_ALONE = "language_model_only leaves the vision tower out"
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class HuggingFaceModel:
             try:
                 tower = family.tower(config, _read_processor(source), spec)
             except ModelError as problem:
-                raise ModelError(f"{problem}; {_TEXT_ALONE}") from None
+                _do_without_tower(family, problem)
         return cls(family, spec, family.origins(spec), tower, _find_scheme(source, config))
 
     @property
@@ -100,7 +99,8 @@ class HuggingFaceModel:
         try:
             projections, tensors = _read_part(reader, spec.slots(self.dense_spec.hidden), spec.tables(), origins)
         except ModelError as problem:
-            raise ModelError(f"{problem}; {_TEXT_ALONE}") from None
+            _do_without_tower(self.family, problem)
+            return None, {}
         return spec.with_projections(projections), tensors
 
     def _read_mtp(self, reader: MatrixReader) -> tuple[Mtp | None, dict[str, Tensor]]:
@@ -137,6 +137,13 @@ class HuggingFaceModel:
             if _equal(checkpoint.expect(embedding_name, shape, FLOATS), checkpoint.expect(head_name, shape, FLOATS)):
                 return spec, self.origins
         return replace(spec, head=spec.embedding), self.origins
+
+
+def _do_without_tower(family: Family, problem: ModelError) -> None:
+    """A family that is also published for text alone is of use without its tower. Any other is refused."""
+    if not family.text_only:
+        raise ModelError(f"{problem}; language_model_only leaves the vision tower out") from None
+    _log.warning("the vision tower is left out, so the model takes no images: %s", problem)
 
 
 def _read_processor(source: Source) -> Fields:

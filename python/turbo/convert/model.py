@@ -62,6 +62,7 @@ class Model:
         self.quantized: bool = any(slot.projection.bits for slot in replace(spec, mtp=None).slots())
         self.context: int = spec.context
         self.images: ImageSettings | None = spec.vision.images if spec.vision else None
+        self.optional_tower: bool = bool(self.images and self.images.family == "qwen")  # many use it for text alone
         if quantize and self.quantized:
             raise ModelError(f"{self.folder} is already quantised, and quantize={quantize} is for dense models")
 

@@ -49,7 +49,9 @@ class Album(Originals):
     def fetch(self, attachments: Sequence[Attachment]) -> Future[None] | None:
         if attachments and not self._intake.settings:
             first, left_out = attachments[0], self._limits.language_model_only
-            reason = "--language-model-only turns images off" if left_out else "it has no encoder for images"
+            reason = (
+                "--language-model-only turns images off" if left_out else "it was loaded with no encoder for images"
+            )
             raise RequestError(
                 f"{first.where} has the type {first.kind!r}, and turbo supports only text with this model: {reason}"
             )

@@ -182,7 +182,7 @@ def test_without_the_encoder_the_cache_gets_its_memory(model, plan, table):
 @pytest.mark.parametrize(
     ("flags", "one_of_them"),
     [
-        ("--session-len 215000", "--language-model-only"),
+        ("--session-len 215000 --max-image-tokens 256", "--language-model-only"),
         ("--session-len 200000 --max-image-tokens 16384", "--max-image-tokens"),
     ],
 )
@@ -191,6 +191,14 @@ def test_a_refusal_suggests_less_of_the_encoder(model, plan, flags, one_of_them)
     suggestions = plan(folder, flags).suggestions
     assert any(each.startswith(one_of_them) for each in suggestions)
     assert all(plan(folder, f"{flags} {each}").fits for each in suggestions)
+
+
+def test_an_encoder_that_was_not_asked_for_goes_before_the_model_is_refused(model, plan, table):
+    folder, flags = model("Qwen3.6-27B-AWQ"), "--gpu v100-32gb --session-len 215000"
+    assert plan(folder, flags) == plan(folder, f"{flags} --language-model-only")
+    assert plan(folder, flags).fits
+    assert "The vision encoder is left out" in table(folder, flags)
+    assert "--language-model-only" in plan(model("InternVL2-8B"), "--gpu v100-16gb --session-len 4096").suggestions
 
 
 def test_internvl2_8b_fits_a_4090_with_nothing_lowered(model, table):
@@ -226,6 +234,81 @@ def test_on_this_machine_it_counts_what_others_hold_and_opens_no_library(model, 
     found = plan(model("Qwen3-32B-AWQ"), "--tp 2")
     assert found.device_bytes == int((free_gib or 32) * GIB) - _cards.context_bytes(70) - _cards.NCCL_BYTES
     assert ("not known" in table(model("Qwen3-32B-AWQ"))) == (free_gib is None)
+
+
+def row(name, text):
+    """The cells of that row of a pipeline's table."""
+    return re.split(r" {2,}", re.search(rf"(?m)^  {name} +(.*)$", text)[1])
+
+
+def layers_of(text):
+    runs = [tuple(map(int, cell.split("-"))) for cell in row("Layers", text)]
+    assert [first for first, _ in runs] == [0, *(last + 1 for _, last in runs[:-1])]
+    return [last - first + 1 for first, last in runs]
+
+
+def test_layers_are_split_by_each_cards_memory_and_the_table_shows_each_stage(model, plan, table):
+    folder, flags = model("Qwen3-32B-AWQ"), "--gpu 2080ti,v100-32gb,2080ti --pp 3"
+    found, text = plan(folder, flags), table(folder, flags)
+    first, middle, last = layers_of(text)
+    assert first + middle + last == 64 and middle > 3 * max(first, last)
+    assert row("Of", text) == ["10.57 GiB", "31.73 GiB", "10.57 GiB"]
+    assert all(
+        0.9 < float(used[:-4]) / float(size[:-4]) <= 1
+        for used, size in zip(row("Total", text), row("Of", text), strict=True)
+    )
+    assert "NCCL" not in text
+    assert found.kv_bytes_per_token in [layers * 8 * 128 * 2 * 2 for layers in (first, middle, last)]
+    assert found.weights_bytes + found.workspace_bytes + found.cache_bytes < found.device_bytes
+
+
+def test_a_size_for_each_card_limits_it_or_describes_a_refit(model, table):
+    folder = model("Qwen3-32B-AWQ")
+    text = table(folder, "--gpu 2080ti --gpu-memory 22GiB,11GiB,6GiB --pp 3")
+    assert row("Of", text) == ["21.57 GiB", "10.57 GiB", "10.57 GiB"]
+    assert row("gpu_memory allows", text) == ["21.32 GiB", "10.32 GiB", "6.00 GiB"]
+    assert layers_of(text) == sorted(layers_of(text), reverse=True)
+    assert row("Of", table(folder, "--gpu v100-32gb,2080ti --gpu-memory 22GiB --pp 2")) == ["31.73 GiB", "10.57 GiB"]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "one_of_them"),
+    [
+        ("Qwen3-32B-AWQ", "--gpu 2080ti,2080ti,2080ti", "--pp 3"),
+        ("Qwen3.6-27B-AWQ", "--gpu v100-32gb,2080ti,2080ti", "--pp 3"),  # it fits on the first, too
+        ("Qwen3-32B-AWQ", "--gpu 2080ti --gpu-memory 11GiB,22GiB,11GiB", "--pp 3"),
+        ("Qwen3-32B-AWQ", "--gpu 2080ti,v100-32gb", "--devices 1"),
+        ("Qwen3-32B", "--gpu v100-32gb,2080ti,v100-32gb,2080ti", "--tp 2 --pp 2 --devices 0,2,1,3"),
+        ("Qwen3-32B", "--gpu 2080ti,2080ti,2080ti", "--quantize int4 --pp 3"),
+        ("Qwen3-32B-AWQ", "--gpu 2080ti --pp 3 --gpu-memory 4GiB,4GiB,4GiB", "--gpu-memory 10568MiB,10568MiB,10568MiB"),
+    ],
+)
+def test_a_list_of_cards_gets_layouts_that_work(model, plan, name, flags, one_of_them):
+    suggestions = plan(model(name), flags).suggestions
+    assert one_of_them in suggestions
+    for suggestion in suggestions:
+        found = plan(model(name), f"{flags} {suggestion}")
+        assert found.fits and found.session_len >= 4096, suggestion
+
+
+def test_a_tp_that_does_not_divide_is_told_a_layout_that_does(model, plan, table):
+    folder, flags = model("Qwen3-32B-AWQ"), "--gpu 2080ti,2080ti,2080ti --tp 3"
+    assert re.search(r"the sizes that work are 1, 2, 4.*:\n(  .*\n)*  --tp 1 --pp 3\n", table(folder, flags))
+    assert plan(folder, f"{flags} --tp 1 --pp 3").fits
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--gpu t4,t4 --pp 3", "pp=3 needs 3 cards, but --gpu lists 2"),
+        ("--gpu t4,t4 --devices 2", "--devices needs 3 cards"),
+        ("--gpu t4,t4 --gpu-memory 1GiB,1GiB,1GiB", "--gpu-memory needs 3 cards"),
+        ("--gpu t4 --pp 3 --gpu-memory 1GiB,1GiB", "one for each of the pp=3 ranks"),
+        ("--gpu t4 --pp 65", "64 layers cannot be split among 65 stages"),
+    ],
+)
+def test_a_layout_that_makes_no_sense_is_named(model, table, flags, cause):
+    assert cause in table(model("Qwen3-32B-AWQ"), flags)
 
 
 def test_on_the_cpu_it_has_the_memory_that_an_engine_finds(model, plan):

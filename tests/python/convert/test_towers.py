@@ -1,6 +1,7 @@
 """What is read of a vision tower and of a multi-token-prediction head, and what is refused."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -61,7 +62,7 @@ def test_a_checkpoint_without_its_tower_is_a_text_model(checkpoint, caplog):
 
 
 @pytest.mark.parametrize("fault", ["is missing", "expected", "has no place"])
-def test_a_faulty_tensor_of_a_tower_is_named_with_the_remedy(checkpoint, fault):
+def test_a_faulty_tensor_of_a_tower_is_named_with_the_remedy(checkpoint, fault, caplog):
     name = max(checkpoint.tower)
     edits = {
         "is missing": lambda tensors: tensors.pop(name),
@@ -69,6 +70,10 @@ def test_a_faulty_tensor_of_a_tower_is_named_with_the_remedy(checkpoint, fault):
         "has no place": lambda tensors: tensors.update({f"{name}2": tensors[name]}),
     }
     edit_tensors(checkpoint.folder / "model.safetensors", edits[fault])
+    if "visual" in name:  # Qwen3.5 is of use without it
+        assert load(checkpoint.folder, vision=True)[0].vision is None
+        assert re.search(f"takes no images: {name}.*{fault}", caplog.text)
+        return
     with pytest.raises(turbo.ModelError, match=f"^{name}.*{fault}.*language_model_only"):
         load(checkpoint.folder, vision=True)
 
@@ -98,9 +103,6 @@ def test_qwens_tower_is_found_under_each_of_its_names(tmp_path, root):
         (write_internvl, {"min_dynamic_patch": 7}, "min_dynamic_patch must be"),
         (write_internvl, {"vision_config": {"hidden_act": "relu"}}, r'vision_config\.hidden_act is "relu"'),
         (write_internvl, {"vision_config": {"num_attention_heads": 3}}, "num_attention_heads is 3"),
-        (write_qwen_vl, {"vision_config": {"deepstack_visual_indexes": [1]}}, "deepstack_visual_indexes"),
-        (write_qwen_vl, {"vision_config": {"in_channels": 1}}, "in_channels is 1"),
-        (write_qwen_vl, {"rope_parameters": {"mrope_section": [4, 4]}}, "mrope_section is"),
         (write_smolvlm, {"scale_factor": 3}, "image_size is 64, but must be a multiple"),
         (write_smolvlm, {"vision_config": {"image_size": 128}}, r"max_image_size\.longest_edge is 64"),
     ],
@@ -108,6 +110,19 @@ def test_qwens_tower_is_found_under_each_of_its_names(tmp_path, root):
 def test_what_would_change_the_answers_is_refused(tmp_path, write, overrides, message):
     with pytest.raises(turbo.ModelError, match=message):
         open_model(write(tmp_path).folder, overrides=overrides, vision=True)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"vision_config": {"deepstack_visual_indexes": [1]}}, "deepstack_visual_indexes"),
+        ({"vision_config": {"in_channels": 1}}, "in_channels is 1"),
+        ({"rope_parameters": {"mrope_section": [4, 4]}}, "mrope_section is"),
+    ],
+)
+def test_a_tower_of_qwens_that_is_not_supported_is_left_out(tmp_path, caplog, overrides, message):
+    assert open_model(write_qwen_vl(tmp_path).folder, overrides=overrides, vision=True).images is None
+    assert re.search(f"takes no images: .*{message}", caplog.text)
 
 
 def test_the_processors_settings_are_read_wherever_they_lie(tmp_path):
