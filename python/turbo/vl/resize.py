@@ -25,12 +25,12 @@ def cut_tiles(picture: Image.Image, layout: Layout, resample: int) -> list[Pixel
         made.update(zip(wanted, pictures, strict=True))
 
     width, height = layout.tile
-    boxes = [
-        (made[view], (left, top, left + width, top + height))
+    corners = [
+        (made[view], left, top)
         for view in layout.views
         for top, left in itertools.product(range(0, view[-1][1], height), range(0, view[-1][0], width))
     ]
-    return in_parallel(lambda box: _tile(*box), boxes)
+    return in_parallel(lambda corner: _tile(*corner, layout.tile), corners)
 
 
 def resized(picture: Image.Image, size: Size, resample: int) -> Image.Image:
@@ -61,7 +61,16 @@ def _one_pass(picture: Image.Image, size: Size, resample: int) -> Image.Image:
     return result
 
 
-def _tile(view: Image.Image, box: tuple[int, int, int, int]) -> Pixels:
-    tile = view if box == (0, 0, *view.size) else view.crop(box)
-    data = tile.tobytes()
-    return Pixels(np.frombuffer(data, np.uint8).reshape(tile.height, tile.width, 3), hashlib.sha256(data).digest())
+def _tile(view: Image.Image, left: int, top: int, size: Size) -> Pixels:
+    """In strips too, since a tile may be the whole picture. They follow from its size alone."""
+    width, height = size
+    values = np.empty((height, width, 3), np.uint8)
+
+    def strip(span: tuple[int, int]) -> bytes:
+        start, end = span
+        data = view.crop((left, top + start, left + width, top + end)).tobytes()
+        values[start:end] = np.frombuffer(data, np.uint8).reshape(-1, width, 3)
+        return hashlib.sha256(data).digest()
+
+    digests = in_parallel(strip, strips(height, width * height))
+    return Pixels(values, hashlib.sha256(b"".join(digests)).digest())

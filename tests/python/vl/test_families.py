@@ -1,5 +1,6 @@
 """Tiles and prompts, against transformers' Pillow processors."""
 
+import dataclasses
 import random
 
 import numpy as np
@@ -49,6 +50,17 @@ def test_resizing_in_strips_changes_no_pixel():
     for size, wanted in cases:
         picture, resample = noise(*size), rng.choice([BICUBIC, LANCZOS])
         assert resized(picture, wanted, resample).tobytes() == picture.resize(wanted, resample).tobytes()
+
+
+def test_a_large_tiles_digest_covers_every_strip():
+    picture, settings = noise(800, 640), dataclasses.replace(QWEN, most=2**20)
+    layout, digests = lay_out(settings, picture.size), set()
+    for row in (0, 300, 639, 639):
+        picture.putpixel((799, row), (1, 2, 3))
+        ((values, digest),) = cut_tiles(picture, layout, BICUBIC)
+        assert values.tobytes() == picture.tobytes()
+        digests.add(digest)
+    assert len(digests) == 3
 
 
 @pytest.mark.parametrize("most", [12, 5])
