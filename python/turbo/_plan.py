@@ -1,5 +1,6 @@
 """Makes the memory plan, for the engine and for `turbo plan` alike."""
 
+import contextlib
 import logging
 import os
 from typing import TYPE_CHECKING
@@ -43,11 +44,11 @@ def open_configured(name: str | os.PathLike[str], config: EngineConfig) -> "Mode
 def make_plan(model: "Model", spec: "ModelSpec", config: EngineConfig, room: Room) -> _core.Plan:
     """`spec` is the model's, as far as it is known."""
     arguments = _to_core(spec, config), _settings(model, config, room.threads), room.description
-    plan = _core.make_plan(*arguments)
-    if plan.fits:
-        return plan
+    with contextlib.suppress(ModelError):  # it comes again below, with fuller advice
+        if (plan := _core.make_plan(*arguments)).fits:
+            return plan
     smaller = [(f"--quantize {mode}", _to_core(each, config)) for mode, each in model.smaller_specs(spec).items()]
-    return _core.make_plan(*arguments, smaller) if smaller else plan
+    return _core.make_plan(*arguments, smaller)
 
 
 def widest_layouts(model: "Model", spec: "ModelSpec", config: EngineConfig, room: Room) -> list[tuple[str, _core.Plan]]:

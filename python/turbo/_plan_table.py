@@ -32,7 +32,7 @@ def table(plan: _core.Plan, room: Room) -> str:
 
 def layout_table(layouts: Sequence[tuple[str, _core.Plan]]) -> str:
     """Other ways to use the cards, each with its flags."""
-    rows = [("With more of the cards", "Layers", "Longest context", f"Requests of {_TYPICAL_REQUEST:,}")]
+    rows = [("Other layouts", "Layers", "Longest context", f"Requests of {_TYPICAL_REQUEST:,}")]
     for flags, plan in layouts:
         layers = " + ".join(str(stage.layers) for stage in plan.stages)
         rows.append((f"  {flags}", layers, f"{plan.session_len:,}", str(plan.requests_at_once(_TYPICAL_REQUEST))))

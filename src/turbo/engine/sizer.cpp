@@ -359,10 +359,8 @@ std::vector<std::string> Sizer::notes(const Plan& plan) const {
 std::string Sizer::shortage(const Plan& plan) const {
   const StagePlan& stage = tightest(plan);
   const auto [first, count] = stage.layers;
-  const std::string who = plan.pp() == 1
-                              ? "It"
-                              : concat("With the best split of the layers, stage ", stage.tightest_rank / plan.tp,
-                                       " has ", count, " from layer ", first, " on, and");
+  const std::string who =
+      plan.pp() == 1 ? "It" : concat("In the best split, the stage of layers ", first, "-", first + count - 1);
   const int64_t total = plan.weights_bytes + working_bytes(plan) + plan.cache_bytes + plan.margin_bytes;
   const bool limited = plan.device_bytes < room_of(stage.tightest_rank).free_bytes;
   const std::string text =

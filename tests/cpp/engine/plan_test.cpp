@@ -8,6 +8,7 @@
 
 #include "support/tiny_model.h"
 #include "turbo/core/error.h"
+#include "turbo/engine/sizer.h"
 #include "turbo/ops/kv_layout.h"
 
 namespace turbo {
@@ -168,8 +169,8 @@ TEST(Plan, MoreRanksAreSuggestedOnlyWhereThereAreCardsForThem) {
     device.cards.assign(cards, {device.free_bytes});
     return plan_for(qwen3_32b({}), device, flags).suggestions;
   };
-  EXPECT_EQ(with(8), (std::vector<std::string>{"--tp 4", "--tp 2 --pp 2", "--quantize int4"}));
-  EXPECT_TRUE(says(with(3).at(0), "--quantize"));
+  EXPECT_EQ(with(8), (std::vector<std::string>{"--tp 4", "--pp 3", "--quantize int4"}));
+  EXPECT_TRUE(says(with(2).at(0), "--quantize"));
   device.free_bytes = card(18).free_bytes;
   EXPECT_TRUE(says(with(4, "--session-len 40000").at(0), "--tp 4 --session-len "));
 }
@@ -218,7 +219,8 @@ TEST(Plan, AGivenSessionThatMemoryCannotHoldIsRefusedWithTheBreakdown) {
 TEST(Plan, QuantisingIsSuggestedOnlyForDenseWeightsThatCannotFit) {
   using Flags = std::vector<std::string>;
   EXPECT_EQ(plan_for(llama_7b(), card(10.7)).suggestions, (Flags{"--quantize int8", "--quantize int4"}));
-  EXPECT_EQ(plan_for(llama_7b(), card(6)).suggestions, Flags{"--quantize int4"});
+  EXPECT_EQ(plan_for(llama_7b(), card(7)).suggestions, Flags{"--quantize int4"});
+  EXPECT_EQ(plan_for(llama_7b(), card(6)).suggestions, Flags{"--quantize int4 --quant-policy 8"});
   EXPECT_EQ(plan_for(llama_7b(), card(16), "--gpu-memory 10000MiB").suggestions, Flags{"--gpu-memory 16384MiB"});
   const Plan hopeless = plan_for(qwen3_32b(), card(16));
   EXPECT_TRUE(hopeless.suggestions.empty());
@@ -316,10 +318,112 @@ TEST(Plan, ATinyModelDoesNotTakeAWholeCard) {
   }
 }
 
+TEST(Plan, AdviceLeavesAUsefulContextIfAnyCan) {
+  int cramped = 0, roomy = 0;
+  for (double size = 12.5; size < 16; size += 0.25) {
+    const Plan plan = plan_for(llama_7b(), card(size), "--max-batch-size 2048");
+    for (const std::string& flags : plan.suggestions) {
+      const Settings settings = with_flags({}, "--max-batch-size 2048 " + flags);
+      EXPECT_EQ(make_plan(quantized_as(flags, llama_7b()), settings, card(size)).session_len, 4096) << flags;
+      ++roomy;
+    }
+  }
+  for (double size = 4; size < 5.5; size += 0.125) {
+    const Plan plan = plan_for(llama_7b(), card(size));
+    if (!says(plan.refusal, "but with a short context")) continue;
+    const ModelSpec smallest = quantized_as("--quantize int4", llama_7b());
+    EXPECT_LT(plan_for(smallest, card(size), "--quant-policy 4").session_len, 4096);
+    ++cramped;
+  }
+  EXPECT_GT(roomy, 0);
+  EXPECT_GT(cramped, 0);
+}
+
+DeviceDescription cards(const std::vector<double>& gibibytes) {
+  DeviceDescription device{BackendKind::cuda, "some cards"};
+  for (const double size : gibibytes) device.cards.push_back({card(size).free_bytes, false, 256 * kMiB});
+  return device;
+}
+
+std::vector<int64_t> layers_of(const Plan& plan) {
+  std::vector<int64_t> counts;
+  for (const StagePlan& stage : plan.stages) counts.push_back(stage.layers.count);
+  return counts;
+}
+
+TEST(PipelinePlan, TheStagesShareTheWeightsAndEachEndHasItsTable) {
+  const Plan whole = plan_for(qwen3_32b(), card(80)), plan = plan_for(qwen3_32b(), cards({12, 24, 12}), "--pp 3");
+  ASSERT_TRUE(plan.fits) << plan.refusal;
+  const double table = 151936.0 * 5120 * 2, layer = (whole.weights_bytes - 2 * table) / 64;
+  for (int index = 0; index < 3; ++index) {
+    const StagePlan& stage = plan.stages[index];
+    EXPECT_NEAR(stage.weights_bytes, stage.layers.count * layer + (index == 1 ? 0 : table), 4 * kMiB);
+    EXPECT_EQ(stage.kv_bytes_per_token, stage.layers.count * 8 * 128 * 2 * 2);
+  }
+  EXPECT_EQ(plan.steps_in_flight, 3);
+  EXPECT_EQ(plan.prefill_chunk, 1024);
+  EXPECT_GT(plan.drafts.token_cost, 0);
+}
+
+TEST(PipelinePlan, WithMemoryToSpareTheStagesTakeAsLongAsEachOther) {
+  using Counts = std::vector<int64_t>;
+  // The head is as large as six layers, and counts half.
+  const Counts counts = layers_of(plan_for(qwen3_32b(), cards({20, 80, 40, 20}), "--pp 4 --cache-tokens 8192"));
+  for (int stage = 0; stage < 4; ++stage) EXPECT_NEAR(counts[stage] + (stage == 3 ? 3 : 0), 67 / 4.0, 1);
+  EXPECT_EQ(layers_of(plan_for(llama_7b(), cards({80, 20}), "--pp 2 --cache-tokens 8192")), (Counts{16, 16}));
+  EXPECT_GT(layers_of(plan_for(llama_7b(), cards({80, 20}), "--pp 2")).front(), 24);
+}
+
+TEST(PipelinePlan, NcclTakesRoomOnlyWithTp) {
+  EXPECT_EQ(plan_for(llama_7b(), cards({16, 16}), "--pp 2").device_bytes, 16 * kGiB);
+  EXPECT_EQ(plan_for(llama_7b(), cards({16, 16}), "--tp 2").device_bytes, 16 * kGiB - 256 * kMiB);
+}
+
+TEST(PipelinePlan, NoSplitHoldsMuchMoreThanTheOneChosen) {
+  std::mt19937 random(3);
+  ModelSpec spec = hybrid();
+  spec.layers.resize(9);  // so that some stages have no attention
+  spec.vocabulary = spec.token_limit = 32000;
+  int fitted = 0;
+  for (int trial = 0; trial < 60; ++trial) {
+    SCOPED_TRACE(trial);
+    spec.tied = random() % 2;
+    Settings settings = with_flags({}, "--pp 3 --session-len 8192 --max-batch-size 128 --max-prefill-token-num 512");
+    settings.tp = 1 + random() % 2;
+    if (random() % 3 == 0) settings.cache_max_entry_count = 0.2;
+    std::vector<double> sizes;
+    for (int rank = 0; rank < settings.ranks(); ++rank) sizes.push_back(1.3 + random() % 100 / 40.0);
+    DeviceDescription device = cards(sizes);
+    device.cards[0].drives_display = random() % 4 == 0;
+
+    const Census census(spec, settings, device.kind);
+    int most = 0;
+    for (int second = 1; second < 8; ++second) {
+      for (int third = second + 1; third < 9; ++third) {
+        const Split split{{0, second}, {second, third - second}, {third, 9 - third}};
+        const Plan other = Sizer(spec, settings, device, census, split, false).fit();
+        if (other.fits) most = std::max(most, other.pages);
+      }
+    }
+    const Plan plan = make_plan(spec, settings, device);
+    EXPECT_GE(plan.fits ? plan.pages : 0, 0.9 * most);
+    if (!plan.fits) continue;
+    ++fitted;
+    for (int rank = 0; rank < settings.ranks(); ++rank) {
+      const StagePlan& stage = plan.stages[rank / settings.tp];
+      const CardRoom& own = device.cards[rank];
+      const int64_t margin = settings.cache_given() ? stage.driver_bytes : (own.drives_display ? 1536 : 512) * kMiB;
+      EXPECT_LE(stage.weights_bytes + stage.workspace_bytes + plan.pages * stage.block_bytes + margin,
+                own.free_bytes - (settings.tp > 1 ? own.nccl_bytes : 0));
+    }
+  }
+  EXPECT_GT(fitted, 20);
+}
+
 TEST(Plan, SettingsThatMakeNoSenseAreRefusedByName) {
-  for (std::string flags :
-       {"--session-len 0", "--max-batch-size -1", "--max-prefill-token-num 0", "--cache-tokens 0",
-        "--cache-max-entry-count 1", "--cache-max-entry-count nan", "--gpu-memory 0MiB", "--tp 0", "--tp 3"}) {
+  for (std::string flags : {"--session-len 0", "--max-batch-size -1", "--max-prefill-token-num 0", "--cache-tokens 0",
+                            "--cache-max-entry-count 1", "--cache-max-entry-count nan", "--gpu-memory 0MiB", "--tp 0",
+                            "--tp 3", "--pp 0", "--pp 3"}) {
     try {
       plan_for(tiny_spec(), card(32), flags);
       ADD_FAILURE() << flags;
@@ -344,6 +448,7 @@ TEST(Plan, AnySettingsAreKeptOrRefusedWithAdviceThatWorks) {
     DeviceDescription device = random() % 3 ? card(size) : host(size);
     device.host_bytes = random() % 16 * kGiB;
     Settings settings;
+    if (random() % 4 == 0) settings.pp = 2;
     maybe(settings.session_len, {1, 100, 4096, 32000, 1 << 24, INT32_MAX});
     maybe(settings.max_batch_size, {1, 7, 256, 4096, INT32_MAX});
     maybe(settings.max_prefill_token_num, {1, 33, 8192, 1 << 20, INT32_MAX});
@@ -355,7 +460,8 @@ TEST(Plan, AnySettingsAreKeptOrRefusedWithAdviceThatWorks) {
 
     const Plan plan = make_plan(spec, settings, device, smaller_than(spec));
     if (!plan.fits) {
-      EXPECT_FALSE(plan.suggestions.empty() && make_plan(spec, {}, device).fits) << plan.refusal;
+      EXPECT_FALSE(plan.suggestions.empty() && plan_for(spec, device, concat("--pp ", settings.pp)).fits)
+          << plan.refusal;
       for (const std::string& flags : plan.suggestions) {
         EXPECT_TRUE(make_plan(quantized_as(flags, spec), with_flags(settings, flags), device).fits) << flags;
         ++advised;
