@@ -14,7 +14,6 @@ import random
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +21,7 @@ from typing import Any, NamedTuple
 import kernel_profile
 from card_limits import Card, Demand, measure_card
 from engines import BATCH, ENGINES, Generate
-from random_checkpoint import write_checkpoint
+from random_checkpoint import given_or_random
 
 
 class Workload(NamedTuple):
@@ -135,10 +134,7 @@ def main() -> None:
     if args.worker:
         print(json.dumps(measure(args.engines[0], args)), flush=True)
         os._exit(0)  # the peers take long to shut down
-    with tempfile.TemporaryDirectory() as folder:
-        if not args.model:
-            args.model = f"{folder}/model"
-            write_checkpoint(Path(args.model))
+    with given_or_random(args.model, "Qwen3-32B-AWQ") as args.model:
         compare(args)
 
 

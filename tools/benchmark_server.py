@@ -16,16 +16,14 @@ import multiprocessing
 import random
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from typing import NamedTuple
 
 from load_client import LETTERS, BadReply, Reply, Request, failures, spell
-from random_checkpoint import write_checkpoint
-from server_process import ServerError, api_server, give_up_after
-from stress import report
+from random_checkpoint import given_or_random
+from server_process import api_server
+from verdicts import exit_status, report
 
 import turbo
 
@@ -144,16 +142,8 @@ def main() -> int:
     has_peer = args.device == "cuda" and importlib.util.find_spec("lmdeploy")
     args.subjects = args.subjects or (SUBJECTS if has_peer else SUBJECTS[:2])
 
-    give_up_after(args.timeout)
-    with tempfile.TemporaryDirectory() as folder:
-        if not args.model:
-            args.model = f"{folder}/model"
-            write_checkpoint(Path(args.model))
-        try:
-            return 0 if compare(args) else 1
-        except (BadReply, ServerError, OSError, EOFError, turbo.Error) as problem:
-            print(f"FAILED {problem}")
-            return 1
+    with given_or_random(args.model, "Qwen3-32B-AWQ") as args.model:
+        return exit_status(lambda: compare(args), args.timeout)
 
 
 if __name__ == "__main__":

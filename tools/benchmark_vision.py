@@ -15,15 +15,13 @@ import random
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 from card_limits import measure_card
 from engines import TURBO_MEMORY, VLLM_CACHE_BYTES, confine_vllm
-from random_checkpoint import write_checkpoint
+from random_checkpoint import given_or_random
 from random_pictures import jpeg
 
 Messages = list[dict[str, Any]]
@@ -179,11 +177,8 @@ def main() -> int:
     if args.worker:
         print(json.dumps(measure(args.engines[0], args.model, args.repeats)), flush=True)
         os._exit(0)  # TurboMind takes long to shut down
-    with tempfile.TemporaryDirectory() as folder:
-        if not args.model:
-            args.model = f"{folder}/model"
-            write_checkpoint(Path(args.model), name="InternVL2-8B")
-        return 0 if compare(args.engines, args.model, args.repeats) else 1
+    with given_or_random(args.model, "InternVL2-8B") as model:
+        return 0 if compare(args.engines, model, args.repeats) else 1
 
 
 if __name__ == "__main__":

@@ -13,9 +13,9 @@ import time
 from collections.abc import Sequence
 
 from card_memory import hold_all_but, planned_bytes
-from load_client import LETTERS, BadReply, Client, Reply, Request, failures, spell
-from server_process import ServerError, api_server, give_up_after, print_end
-from stress import report
+from load_client import LETTERS, Client, Reply, Request, failures, spell
+from server_process import api_server, print_end
+from verdicts import exit_status, report
 
 from turbo._fields import byte_count
 
@@ -54,12 +54,7 @@ def main() -> int:
     parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--timeout", type=int, default=3600, help="seconds for the whole run")
     args, flags = parser.parse_known_args()
-    give_up_after(args.timeout)
-    try:
-        return 0 if check(args, flags) else 1
-    except (BadReply, ServerError, OSError, EOFError) as problem:
-        print(f"FAILED {problem}")
-        return 1
+    return exit_status(lambda: check(args, flags), args.timeout)
 
 
 if __name__ == "__main__":

@@ -108,7 +108,7 @@ class Client:
     """Opens a connection for each request, as LMDeploy's does."""
 
     def __init__(self, host: str, port: int, key: str | None = None) -> None:
-        self._host, self._port, self._key = host, port, key
+        self.host, self.port, self._key = host, port, key
         self._model: str | None = None
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -185,9 +185,9 @@ class Client:
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         """Posts `fields`, or else gets. Yields the body of an answer whose status is 200."""
         data = json.dumps(fields).encode() if fields else b""
-        head = [f"{'POST' if fields else 'GET'} {path} HTTP/1.1", f"Host: {self._host}:{self._port}"]
+        head = [f"{'POST' if fields else 'GET'} {path} HTTP/1.1", f"Host: {self.host}:{self.port}"]
         head += [f"Authorization: Bearer {self._key}", "Content-Type: application/json", f"Content-Length: {len(data)}"]
-        reader, writer = await asyncio.open_connection(self._host, self._port)
+        reader, writer = await asyncio.open_connection(self.host, self.port)
         try:
             writer.write("\r\n".join([*head, "", ""]).encode() + data)
             if sent:

@@ -5,8 +5,10 @@ Qwen3-32B-AWQ takes 19 GB, and InternVL2-8B 16 GB.
 """
 
 import argparse
+import contextlib
 import json
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -262,6 +264,16 @@ def write_checkpoint(folder: Path, layers: int | None = None, name: str = "Qwen3
         shards = pool.map(write_shard, range(len(model.shards)))
         owners = {tensor: file for shard in shards for tensor, file in shard.items()}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": owners}))
+
+
+@contextlib.contextmanager
+def given_or_random(model: str | None, name: str) -> Iterator[str]:
+    """`model`, or else a temporary folder with random weights of the named model's size."""
+    with tempfile.TemporaryDirectory() as folder:
+        if not model:
+            model = f"{folder}/model"
+            write_checkpoint(Path(model), name=name)
+        yield model
 
 
 if __name__ == "__main__":

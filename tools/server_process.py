@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import signal
 import subprocess
 import sys
 import tempfile
@@ -39,10 +38,10 @@ class Server(NamedTuple):
 
 
 @contextlib.contextmanager
-def api_server(package: str, model: str, flags: Sequence[str]) -> Iterator[Server]:
+def api_server(package: str, model: str, flags: Sequence[str], key: str | None = None) -> Iterator[Server]:
     """Prints the end of the server's log if the block raises. However it is left, the server ends with it."""
     command = [sys.executable, "-m", package, "serve", "api_server", model, *flags]
-    command += ["--server-name", "127.0.0.1", "--server-port", "0"]
+    command += ["--server-name", "127.0.0.1", "--server-port", "0", *(["--api-keys", key] if key else [])]
     environment = {name: value for name, value in os.environ.items() if name != "TURBO_API_KEYS"}
     with (
         tempfile.NamedTemporaryFile(suffix=".log") as file,
@@ -54,7 +53,7 @@ def api_server(package: str, model: str, flags: Sequence[str]) -> Iterator[Serve
                 if process.poll() is not None:
                     raise ServerError(f"{package}'s server did not start")
                 time.sleep(0.05)
-            yield Server(process, Client("127.0.0.1", int(announced[1])), log)
+            yield Server(process, Client("127.0.0.1", int(announced[1]), key), log)
         except Exception:
             print_end(log)
             raise
@@ -64,10 +63,3 @@ def api_server(package: str, model: str, flags: Sequence[str]) -> Iterator[Serve
 
 def print_end(log: Path) -> None:
     print("The server's log ends:", *log.read_text(errors="replace").splitlines()[-25:], sep="\n  ", flush=True)
-
-
-def give_up_after(seconds: int) -> None:
-    """That, and SIGTERM, unwind the main thread, so that no server is left behind."""
-    signal.signal(signal.SIGALRM, lambda *_: sys.exit(f"FAILED it did not finish in {seconds} s"))
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("FAILED it was stopped"))
-    signal.alarm(seconds)

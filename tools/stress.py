@@ -20,6 +20,7 @@ import threading
 import time
 from contextlib import aclosing, suppress
 
+from verdicts import report
 from workload import sharegpt_like
 
 import turbo
@@ -76,12 +77,6 @@ def worst_gap(engine: turbo.Engine, prompt: list[int], tokens: list[int]) -> flo
     """How far the worst of `tokens` is, in logprob, from the best choice when they are replayed alone."""
     logits = engine.logits(prompt + tokens[:-1])[len(prompt) - 1 :, : engine._runtime.token_limit]
     return float((logits.max(axis=1) - logits[range(len(logits)), tokens]).max())
-
-
-def report(checks: dict[str, bool]) -> bool:
-    for text, passed in checks.items():
-        print("ok    " if passed else "FAILED", text.strip(), flush=True)
-    return all(checks.values())
 
 
 def stress(engine: turbo.Engine, args: argparse.Namespace) -> bool:

@@ -18,9 +18,10 @@ import sys
 import time
 from collections.abc import Sequence
 
-from load_client import BadReply, Reply, Request, failures, make_requests, summary, with_vanishing
-from server_process import Server, ServerError, api_server, give_up_after, print_end
-from stress import SAME, report, worst_gap
+from load_client import Reply, Request, failures, make_requests, summary, with_vanishing
+from server_process import Server, api_server, print_end
+from stress import SAME, worst_gap
+from verdicts import exit_status, report
 
 import turbo
 from turbo.cli.flags import add_engine_arguments, engine_config
@@ -167,13 +168,8 @@ def parse(arguments: Sequence[str] | None = None) -> tuple[argparse.Namespace, l
 
 def main() -> int:
     args, flags = parse()
-    give_up_after(args.timeout)
     logging.basicConfig(level=logging.ERROR)  # the second engine would repeat the server's warnings
-    try:
-        return 0 if stress(args, flags) else 1
-    except (BadReply, ServerError, OSError, EOFError, turbo.Error) as problem:
-        print(f"FAILED {problem}")
-        return 1
+    return exit_status(lambda: stress(args, flags), args.timeout)
 
 
 if __name__ == "__main__":

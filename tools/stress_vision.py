@@ -22,21 +22,21 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from card_memory import hold_all_but, planned_bytes
-from load_client import BadReply, Client
+from load_client import BadReply
 from random_pictures import jpeg
-from server_process import Server, ServerError, api_server, give_up_after, print_end
-from stress import report
+from server_process import Server, api_server, print_end
 from stress_server import OPEN, PAGES_IN_USE, settled_metrics
+from verdicts import exit_status, report
 
 import turbo
 
 HOST, NAME, KEY = "127.0.0.1", "InternVL2-8B", "KEY"
-DEPLOYMENT = ["--model-name", NAME, "--backend", "turbomind", "--api-keys", KEY, "--log-level", "INFO"]
+DEPLOYMENT = ["--model-name", NAME, "--backend", "turbomind", "--log-level", "INFO"]
 TEMPLATE = {
     "model_name": "internvl-internlm2",
     "meta_instruction": "你是一个看图助手。",
@@ -56,7 +56,7 @@ def ask(server: Server, content: str | list[dict[str, Any]], **fields: Any) -> A
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
     text, reason, tokens, arrivals = "", None, 0, [time.monotonic()]
-    with contextlib.closing(http.client.HTTPConnection(HOST, server.client._port)) as connection:
+    with contextlib.closing(http.client.HTTPConnection(HOST, server.client.port)) as connection:
         connection.request("POST", "/v1/chat/completions", json.dumps(body), headers)
         response = connection.getresponse()
         if response.status != 200:
@@ -115,11 +115,12 @@ def overload(server: Server, urls: Sequence[str], new_tokens: int, exact: bool) 
         return ask(server, "Why is the sky blue?", temperature=0, max_tokens=new_tokens)
 
     solo, start = chat(), time.monotonic()
-    with ThreadPoolExecutor(len(urls)) as pool:
-        asked: list[Future[Answer]] = [pool.submit(about, url) for url in urls]
-        beside = [chat()]
-        while not all(future.done() for future in asked):
-            beside.append(chat())
+    pool = ThreadPoolExecutor(len(urls))
+    asked = [pool.submit(about, url) for url in urls]
+    pool.shutdown(wait=False)  # if the server hangs, they end only once it has been killed
+    beside = [chat()]
+    while not all(future.done() for future in asked):
+        beside.append(chat())
     answers, seconds = [future.result() for future in asked], time.monotonic() - start
     answered = sum(answer.finish_reason == "length" for answer in answers)
     complete = sum(answer.finish_reason == "length" for answer in beside)
@@ -146,8 +147,7 @@ def stress(args: argparse.Namespace, engine_flags: Sequence[str]) -> bool:
         planned = planned_bytes(args.model, engine_flags)
         flags = [*DEPLOYMENT, "--chat-template", str(template), "--allowed-media-domains", HOST, *engine_flags]
         print("turbo serve api_server", args.model, *flags, flush=True)
-        server = stack.enter_context(api_server("turbo", args.model, flags))
-        server = server._replace(client=Client(HOST, server.client._port, KEY))
+        server = stack.enter_context(api_server("turbo", args.model, flags, KEY))
         checks = overload(server, urls, args.new_tokens, exact=not card)
         status = server.terminate()
         checks[f"after SIGTERM the server exits with {status}"] = status == 0
@@ -171,13 +171,8 @@ def main() -> int:
     parser.add_argument("--max-image-pixels", type=int, default=turbo.EngineConfig().max_image_pixels)
     parser.add_argument("--timeout", type=int, default=600, help="seconds for the whole run")
     args, others = parser.parse_known_args()
-    give_up_after(args.timeout)
-    try:
-        flags = ["--device", args.device, "--max-image-pixels", str(args.max_image_pixels), *others]
-        return 0 if stress(args, flags) else 1
-    except (BadReply, ServerError, OSError, EOFError) as problem:
-        print(f"FAILED {problem}")
-        return 1
+    flags = ["--device", args.device, "--max-image-pixels", str(args.max_image_pixels), *others]
+    return exit_status(lambda: stress(args, flags), args.timeout)
 
 
 if __name__ == "__main__":
