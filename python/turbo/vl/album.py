@@ -30,13 +30,12 @@ class Intake(NamedTuple):
 
 
 class Album(Originals):
-    """Each step is taken once, so the replies to one prompt share the work."""
+    """A server fetches and lays out the images ahead of the prompt, so those steps may be asked for twice."""
 
     def __init__(self, intake: Intake, guard: Guard | None = None) -> None:
         super().__init__(intake.limits, guard)
         self._intake = intake
         self._layouts: list[Layout] = []
-        self._tiles: list[_core.Tile] = []
 
     @property
     def tokens(self) -> int:
@@ -69,15 +68,16 @@ class Album(Originals):
         return [layout.spelling for layout in self._layouts]
 
     def tiles(self, tile_positions: TilePositions) -> list[_core.Tile]:
-        if tile_positions and not self._tiles:
-            from turbo.vl.resize import cut_tiles
+        """Only once, as it lets go of the files."""
+        for number, layout in enumerate(self._layouts):
+            with self.naming(number):
+                self.hold(3 * layout.pixels)
+        return [tile for number, positions in tile_positions for tile in self._tiles_of(number, positions)]
 
-            assert self._intake.settings
-            for number, layout in enumerate(self._layouts):
-                with self.naming(number):
-                    self.hold(3 * layout.pixels)
-            for number, positions in tile_positions:
-                cut = cut_tiles(self.decode(number), self._layouts[number], self._intake.settings.resample)
-                fields = [(tile.values, at, tile.digest, number) for tile, at in zip(cut, positions, strict=True)]
-                self._tiles += in_parallel(lambda each: _core.Tile(*each), fields)  # each copies its pixels
-        return self._tiles
+    def _tiles_of(self, number: int, positions: list[int]) -> list[_core.Tile]:
+        from turbo.vl.resize import cut_tiles
+
+        assert self._intake.settings
+        cut = cut_tiles(self.decode(number), self._layouts[number], self._intake.settings.resample)
+        fields = [(tile.values, position, tile.digest, number) for tile, position in zip(cut, positions, strict=True)]
+        return in_parallel(lambda each: _core.Tile(*each), fields)  # each copies its pixels

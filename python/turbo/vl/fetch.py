@@ -52,7 +52,8 @@ async def fetch(url: str, limits: EngineConfig, guard: Guard | None, hold: Calla
         return await asyncio.wait_for(_follow(url, limits, guard, hold), limits.image_timeout)
     except asyncio.TimeoutError:
         raise Refusal(f"did not arrive within the limit of {limits.image_timeout:g} s (--image-timeout)") from None
-    except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, zlib.error) as cause:
+    # An ImportError names the package that a SOCKS proxy needs.
+    except (httpx.HTTPError, httpx.InvalidURL, ImportError, OSError, ValueError, zlib.error) as cause:
         raise Refusal(f"cannot be fetched: {str(cause) or type(cause).__name__}") from None
 
 

@@ -5,6 +5,7 @@ import shutil
 import socket
 import ssl
 import subprocess
+import sys
 import zlib
 
 import pytest
@@ -133,6 +134,15 @@ def test_only_the_callers_own_images_go_through_a_proxy(host, monkeypatch):
         monkeypatch.setenv("no_proxy", "")
         monkeypatch.setenv("http_proxy", proxy.url)
         assert (size_of(host.url + "/a.png"), size_of(host.url + "/a.png", guard("127.0.0.1"))) == ((5, 5), (3, 2))
+
+
+def test_a_proxy_that_cannot_be_used_is_the_images_fault(host, monkeypatch):
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setitem(sys.modules, "socksio", None)
+    for scheme in ("socks5", "gopher"):
+        monkeypatch.setenv("http_proxy", host.url.replace("http", scheme))
+        with pytest.raises(RequestError, match=r"image 1 .*cannot be fetched: .*proxy"):
+            size_of(host.url + "/a.png")
 
 
 def test_a_url_may_be_typed_loosely(host):
