@@ -2,6 +2,7 @@
 
     python tools/random_checkpoint.py /tmp/qwen3-32b --layers 8
     python tools/stress.py /tmp/qwen3-32b --tp 4 --devices 0,0,0,0
+    python tools/stress.py /tmp/qwen3-32b --pp 3 --devices 0,0,0
 
 Greedy requests of about ShareGPT's lengths compete for a cache that is too small for them. Now and then some long
 replies come together, and a fifth of all are cancelled at random moments.

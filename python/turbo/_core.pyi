@@ -185,7 +185,7 @@ def prepare_to_connect(ordinals: Sequence[int]) -> None: ...
 def default_threads() -> int: ...
 
 class Backend:
-    """An open device for each rank, connected. An Engine takes them over."""
+    """An open device for each rank, stage by stage, connected within its stage. An Engine takes them over."""
 
     def __init__(
         self,
@@ -193,6 +193,7 @@ class Backend:
         *,
         threads: int = 1,
         ordinals: Sequence[int] = (0,),
+        stages: int = 1,
         library_folder: str = "",
         tuning_folder: str = "",
         nccl_paths: Sequence[str] = (),

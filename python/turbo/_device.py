@@ -51,7 +51,7 @@ def _start_driver(config: EngineConfig) -> list[_core.Card]:
 
 def _open_cpu(config: EngineConfig) -> Device:
     threads = max((config.threads or _core.default_threads()) // config._ranks, 1)
-    backend = _core.Backend(_core.BackendKind.cpu, threads=threads, ordinals=range(config._ranks))
+    backend = _core.Backend(_core.BackendKind.cpu, threads=threads, ordinals=range(config._ranks), stages=config.pp)
     return Device(backend, host_room(config, backend.free_bytes()[0], threads), backend.names[0])
 
 
@@ -61,6 +61,7 @@ def _open_cards(config: EngineConfig, visible: list[_core.Card]) -> Device:
         backend = _core.Backend(
             _core.BackendKind.cuda,
             ordinals=ordinals_of(config),
+            stages=config.pp,
             library_folder=str(Path(_core.__file__).parent),
             tuning_folder=_tuning_folder(),
             nccl_paths=_nccl_paths(),

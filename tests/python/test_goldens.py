@@ -12,6 +12,7 @@ import turbo
 NAMES = ("qwen3", "qwen3-awq", "qwen3-gptq", "qwen3-ct", "qwen3-moe", "qwen3_5-awq", "internvl2")
 FOUR_BITS = ("qwen3-awq", "qwen3-gptq", "qwen3-ct", "qwen3_5-awq")
 WITH_IMAGES = ("qwen3_5-awq", "internvl2")
+THREE_LAYERS = ("qwen3-awq", "qwen3_5-awq")  # or more; the others have two
 
 # Of a top-five logprob: three times what transformers itself shows in float16. The best two of a golden's step are
 # more than twice this apart, so rounding cannot swap them.
@@ -35,16 +36,28 @@ def test_several_ranks_match_the_goldens(shared, device, name, tp, graphs):
     assert_matches_the_goldens(shared, name, **ranks_on(device, tp), cuda_graphs=graphs)
 
 
-@pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.ranks)])
+@pytest.mark.ranks
+@pytest.mark.parametrize(("tp", "pp"), [(1, 3), (2, 2)])
+@pytest.mark.parametrize("name", NAMES)
+def test_stages_of_unequal_memory_match_the_goldens(shared, device, name, tp, pp):
+    pp = pp if name in THREE_LAYERS else 2
+    memory = ["3GiB", "1GiB", "2GiB", "1GiB"][: tp * pp]
+    assert_matches_the_goldens(shared, name, **ranks_on(device, tp, pp), gpu_memory=memory)
+
+
+@pytest.mark.parametrize(
+    ("tp", "pp"),
+    [(1, 1), pytest.param(2, 1, marks=pytest.mark.ranks), pytest.param(1, 2, marks=pytest.mark.ranks, id="stages")],
+)
 @pytest.mark.parametrize("name", WITH_IMAGES)
-def test_answers_about_images_match_the_goldens(shared, device, name, tp):
+def test_answers_about_images_match_the_goldens(shared, device, name, tp, pp):
     folder = shared / "checkpoints" / name
     cases = [case for case in read_cases(folder) if "images" in case]
     for part in (part for case in cases for message in case["messages"] for part in message["content"]):
         if "image_url" in part:
             part["image_url"]["url"] = str(folder / part["image_url"]["url"])
     fields = {"session_len": 4096, "max_batch_size": 4, "cache_tokens": 8192, "max_prefill_token_num": 512}
-    with unrounded(name in FOUR_BITS), turbo.Engine(folder, **ranks_on(device, tp), **fields) as engine:
+    with unrounded(name in FOUR_BITS), turbo.Engine(folder, **ranks_on(device, tp, pp), **fields) as engine:
         assert_answers(engine, [case["messages"] for case in cases], cases)
 
 

@@ -1,6 +1,7 @@
 #include <pybind11/native_enum.h>
 #include <pybind11/stl/filesystem.h>
 
+#include <algorithm>
 #include <set>
 
 #include "turbo/backends/connect.h"
@@ -25,30 +26,43 @@ check::Subject subject_of(BackendOptions options) {
   return {name, options.kind, options.threads, [options] { return open_backend(options); }};
 }
 
-Devices open_devices(BackendOptions options, const ConnectOptions& ranks) {
-  require(!ranks.ordinals.empty(), "ordinals: expected one for each rank, found none");
-  Devices devices;
-  std::vector<Backend*> opened;
+using Stages = std::vector<Devices>;
+
+// The ordinals go stage by stage. Only the ranks within a stage are connected.
+Stages open_stages(BackendOptions options, const ConnectOptions& all, int count) {
+  const std::vector<int>& ordinals = all.ordinals;
+  require(!ordinals.empty(), "ordinals: expected one for each rank, found none");
+  require(count >= 1 && ordinals.size() % count == 0, "stages: ", ordinals.size(), " ranks cannot make ", count);
+  const size_t tp = ordinals.size() / count;
+  if (options.kind == BackendKind::cuda && tp > 1) prepare_to_connect(ordinals);
+  Stages stages(count);
   std::set<int> checked;
-  for (const int ordinal : ranks.ordinals) {
-    options.ordinal = ordinal;
-    opened.push_back(devices.backends.emplace_back(open_backend(options)).get());
-    if (options.kind != BackendKind::reference &&
-        checked.insert(options.kind == BackendKind::cuda ? ordinal : 0).second) {
-      devices.subjects.push_back(subject_of(options));
+  auto first = ordinals.begin();
+  for (Devices& devices : stages) {
+    ConnectOptions ranks = all;
+    ranks.ordinals.assign(first, first + tp);
+    first += tp;
+    std::vector<Backend*> opened;
+    for (const int ordinal : ranks.ordinals) {
+      options.ordinal = ordinal;
+      opened.push_back(devices.backends.emplace_back(open_backend(options)).get());
+      devices.share_a_card |= std::count(ordinals.begin(), ordinals.end(), ordinal) > 1;
+      if (options.kind != BackendKind::reference &&
+          checked.insert(options.kind == BackendKind::cuda ? ordinal : 0).second) {
+        devices.subjects.push_back(subject_of(options));
+      }
     }
+    if (tp > 1) devices.group = connect(opened, ranks);
   }
-  if (opened.size() == 1) return devices;
-  devices.group = connect(opened, ranks);
-  devices.share_a_card = std::set(ranks.ordinals.begin(), ranks.ordinals.end()).size() < opened.size();
-  return devices;
+  return stages;
 }
 
 // Holds the ranks' back ends, open and connected, until an Engine takes them over.
 class OpenBackend {
  public:
-  OpenBackend(BackendKind kind, py::handle threads, py::handle ordinals, const std::filesystem::path& library_folder,
-              const std::filesystem::path& tuning_folder, const std::vector<std::filesystem::path>& nccl_paths) {
+  OpenBackend(BackendKind kind, py::handle threads, py::handle ordinals, py::handle stages,
+              const std::filesystem::path& library_folder, const std::filesystem::path& tuning_folder,
+              const std::vector<std::filesystem::path>& nccl_paths) {
     BackendOptions options;
     options.kind = kind;
     options.checks = checks_from_environment();
@@ -58,14 +72,18 @@ class OpenBackend {
     ConnectOptions ranks;
     assign<Error>(ranks.ordinals, "ordinals", ordinals);
     ranks.nccl_paths.assign(nccl_paths.begin(), nccl_paths.end());
+    int count = 1;
+    assign<Error>(count, "stages", stages);
     const WithoutGil released;
-    devices_ = std::make_unique<Devices>(open_devices(options, ranks));
-    for (const auto& backend : devices_->backends) names_.push_back(backend->name());
-    if (devices_->group) transport_ = devices_->group->transport_name();
+    stages_ = std::make_unique<Stages>(open_stages(options, ranks, count));
+    for (const Devices& devices : *stages_) {
+      for (const auto& backend : devices.backends) names_.push_back(backend->name());
+      if (devices.group) transport_ = devices.group->transport_name();
+    }
   }
 
   ~OpenBackend() {
-    if (home_.forked()) static_cast<void>(devices_.release());
+    if (home_.forked()) static_cast<void>(stages_.release());
   }
 
   const std::vector<std::string>& names() const { return names_; }
@@ -73,38 +91,40 @@ class OpenBackend {
 
   std::vector<int64_t> free_bytes() {
     std::vector<int64_t> bytes;
-    for (const auto& backend : held()->backends) bytes.push_back(backend->free_bytes());
+    for (const Devices& devices : *held()) {
+      for (const auto& backend : devices.backends) bytes.push_back(backend->free_bytes());
+    }
     return bytes;
   }
 
-  std::unique_ptr<Devices> take() { return std::move(held()); }
+  std::unique_ptr<Stages> take() { return std::move(held()); }
 
   double measure_bandwidth() {
     // Borrowed, so that no other thread can use it meanwhile.
-    const auto give_back = [this](Devices* devices) { devices_.reset(devices); };
-    const std::unique_ptr<Devices, decltype(give_back)> borrowed(take().release(), give_back);
+    const auto give_back = [this](Stages* stages) { stages_.reset(stages); };
+    const std::unique_ptr<Stages, decltype(give_back)> borrowed(take().release(), give_back);
     const WithoutGil released;
-    Backend& first = *borrowed->backends.front();
+    Backend& first = *borrowed->front().backends.front();
     first.device().bind_thread();
     return read_bandwidth(first);
   }
 
  private:
-  std::unique_ptr<Devices>& held() {
+  std::unique_ptr<Stages>& held() {
     home_.refuse_fork();
-    require(devices_ != nullptr, "the back end ", names_.front(), " is in use elsewhere");
-    return devices_;
+    require(stages_ != nullptr, "the back end ", names_.front(), " is in use elsewhere");
+    return stages_;
   }
 
   HomeProcess home_;
-  std::unique_ptr<Devices> devices_;
+  std::unique_ptr<Stages> stages_;
   std::vector<std::string> names_;
   std::string transport_;
 };
 
 }  // namespace
 
-Devices take_devices(py::handle backend) { return std::move(*backend.cast<OpenBackend&>().take()); }
+Stages take_devices(py::handle backend) { return std::move(*backend.cast<OpenBackend&>().take()); }
 
 void bind_backends(py::module_& module) {
   py::native_enum<BackendKind>(module, "BackendKind", "enum.Enum")
@@ -129,10 +149,10 @@ void bind_backends(py::module_& module) {
   module.def("default_threads", &default_cpu_threads);
 
   py::class_<OpenBackend>(module, "Backend")
-      .def(py::init<BackendKind, py::handle, py::handle, std::filesystem::path, std::filesystem::path,
+      .def(py::init<BackendKind, py::handle, py::handle, py::handle, std::filesystem::path, std::filesystem::path,
                     std::vector<std::filesystem::path>>(),
-           "kind"_a, py::kw_only(), "threads"_a = 1, "ordinals"_a = py::make_tuple(0), "library_folder"_a = "",
-           "tuning_folder"_a = "", "nccl_paths"_a = py::tuple())
+           "kind"_a, py::kw_only(), "threads"_a = 1, "ordinals"_a = py::make_tuple(0), "stages"_a = 1,
+           "library_folder"_a = "", "tuning_folder"_a = "", "nccl_paths"_a = py::tuple())
       .def_property_readonly("names", &OpenBackend::names)
       .def_property_readonly("transport", &OpenBackend::transport)
       .def("free_bytes", &OpenBackend::free_bytes)

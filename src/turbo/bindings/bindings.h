@@ -27,8 +27,8 @@ void bind_plan(py::module_& module);
 void bind_engine(py::module_& module);
 void bind_weights(py::module_& module);
 
-// Takes the devices out of a `_core.Backend`.
-Devices take_devices(py::handle backend);
+// Takes the devices out of a `_core.Backend`: those of each stage.
+std::vector<Devices> take_devices(py::handle backend);
 
 // By NumPy's name for it. Throws ModelError for a type that the runtime lacks.
 DType dtype_named(const std::string& name);

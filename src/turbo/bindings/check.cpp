@@ -12,7 +12,7 @@ using namespace py::literals;
 class Suite {
  public:
   explicit Suite(py::handle backend)
-      : subject_(take_devices(backend).subjects.at(0)), cases_(check::all_cases(subject_.kind)) {}
+      : subject_(take_devices(backend).front().subjects.at(0)), cases_(check::all_cases(subject_.kind)) {}
 
   std::vector<std::pair<std::string, std::string>> cases() const {
     std::vector<std::pair<std::string, std::string>> names;

@@ -4,7 +4,7 @@
 #include "turbo/backends/factory.h"
 #include "turbo/bindings/bindings.h"
 #include "turbo/engine/draft_probe.h"
-#include "turbo/engine/team.h"
+#include "turbo/engine/pipeline.h"
 
 namespace turbo {
 namespace {
@@ -49,20 +49,20 @@ class CallbackSource : public WeightSource {
 std::unique_ptr<Engine> load_engine(const ModelSpec& spec, const Plan& plan, py::handle open_backend,
                                     const py::function& read) {
   const Checks checks = checks_from_environment();
-  Devices devices = take_devices(open_backend);
+  std::vector<Devices> stages = take_devices(open_backend);
   CallbackSource source(read);
   const WithoutGil released;
-  return std::make_unique<Engine>(load_team(std::move(devices), spec, plan, source), plan,
+  return std::make_unique<Engine>(load_pipeline(std::move(stages), spec, plan, source), plan,
                                   Vocabulary{spec.vocabulary, spec.token_limit}, checks, free_host_bytes);
 }
 
 std::pair<std::vector<int32_t>, std::vector<float>> probe(const ModelSpec& spec, const Plan& plan,
                                                           py::handle open_backend, const py::function& read,
                                                           const std::vector<int32_t>& prompt) {
-  const Devices devices = take_devices(open_backend);
+  const std::vector<Devices> stages = take_devices(open_backend);
   CallbackSource source(read);
   const WithoutGil released;
-  DraftProbe found = probe_drafts(*devices.backends.front(), spec, plan, source, prompt);
+  DraftProbe found = probe_drafts(*stages.front().backends.front(), spec, plan, source, prompt);
   return {std::move(found.tokens), std::move(found.logits)};
 }
 

@@ -9,15 +9,16 @@ namespace {
 // Guard bytes are not planned. Without room for them, the last buffers would fall out of their pool.
 constexpr int64_t kRoomForGuards = 4 * kMiB;
 
-Decoder load_decoder(Backend& backend, Shard shard, const ModelSpec& spec, const Plan& plan, WeightSource& source) {
+Decoder load_decoder(Backend& backend, Shard shard, const ModelSpec& spec, const Plan& plan, const StagePlan& stage,
+                     WeightSource& source) {
   Allocator& allocator = backend.allocator();
   const int64_t guards = allocator.checking() ? kRoomForGuards : 0;
-  allocator.reserve(plan.weights_bytes + plan.workspace_bytes + guards);
-  const int64_t pinned = plan.host_embedding_bytes + (shard.rank == 0 ? plan.staging_bytes : 0);
+  allocator.reserve(stage.weights_bytes + stage.workspace_bytes + guards);
+  const int64_t pinned = stage.host_embedding_bytes + (shard.rank == 0 ? stage.staging_bytes : 0);
   if (pinned > 0) allocator.reserve(pinned + guards, Memory::pinned);
   backend.prepare(plan.limits);
-  WeightLoader loader(backend, source, plan.host_embedding_bytes > 0 ? Memory::pinned : Memory::device);
-  return {spec, shard, backend.footprint(), loader, plan.kv_bits, plan.drafts.most};
+  WeightLoader loader(backend, source, stage.host_embedding_bytes > 0 ? Memory::pinned : Memory::device);
+  return {spec, shard, backend.footprint(), loader, plan.kv_bits, plan.drafts.most, stage.layers};
 }
 
 Workspace allocate_workspace(Backend& backend, int rank, const Plan& plan, const Decoder& decoder) {
@@ -30,23 +31,23 @@ Workspace allocate_workspace(Backend& backend, int rank, const Plan& plan, const
 }  // namespace
 
 DeviceModel::DeviceModel(Backend& backend, Communicator* communicator, const ModelSpec& spec, const Plan& plan,
-                         WeightSource& source)
+                         int stage, WeightSource& source)
     : backend_(backend),
       communicator_(communicator),
       shard_{communicator ? communicator->rank() : 0, plan.tp},
       plan_(plan),
       token_limit_(spec.token_limit),
-      decoder_(load_decoder(backend, shard_, spec, plan, source)),
+      decoder_(load_decoder(backend, shard_, spec, plan, plan.stages.at(stage), source)),
       workspace_(allocate_workspace(backend, shard_.rank, plan, decoder_)),
-      cache_(backend.allocator().allocate("cache", DType::f16, plan.pages, decoder_.needs().page_elements,
-                                          backend.stream())),
+      cache_(backend.allocator().allocate("cache", DType::f16, plan.pages,
+                                          block_elements(decoder_.needs(), plan.state_blocks), backend.stream())),
       pass_{[&backend](const Op& op) { backend.run(op, backend.stream()); },
             [this](const Tensor& values) { communicator_->all_reduce(values, backend_.stream()); },
             {},
             *cache_,
             workspace_.activations()} {
   Allocator& allocator = backend.allocator();
-  if (plan.images) images_.emplace(backend, *decoder_.vision(), plan, workspace_);
+  if (decoder_.vision()) images_.emplace(backend, *decoder_.vision(), plan, workspace_);
   fill(allocator, *workspace_.slots, 0, backend.stream());
   // A CPU's pool costs nothing until it is touched.
   if (allocator.checking() && backend.kind() == BackendKind::cuda) fill(allocator, *cache_, kPoison, backend.stream());
@@ -61,8 +62,9 @@ void DeviceModel::tune() {
   Pass pass{collect, [](const Tensor&) {}, batch_of({*workspace_.tables, largest, plan_}, largest), *cache_,
             workspace_.activations()};
   const int64_t samples = plan_.limits.sequences;
-  decoder_.head(pass, decoder_.forward(pass).first_rows(samples), {}, own_logits(samples));
-  if (plan_.drafts.source == DraftSource::mtp) {
+  const Tensor states = decoder_.forward(pass);
+  if (is_last()) decoder_.head(pass, states.first_rows(samples), {}, own_logits(samples));
+  if (is_last() && plan_.drafts.source == DraftSource::mtp) {
     decoder_.remember_for_drafts(pass, pass.batch.token_ids);
     pass.batch.token_ids = pass.batch.token_ids.first_rows(samples);
     decoder_.draft(pass, own_logits(samples));
@@ -142,6 +144,7 @@ void DeviceModel::enqueue(const StepShape& shape, const std::vector<EmbeddingRun
   const Tensor states = decoder_.forward(pass_, [&](const Tensor& residual) {
     if (images_) images_->splice(embeddings, residual);
   });
+  if (!is_last()) return;
   if (shape.samples > 0) {
     decoder_.head(pass_, states, tables.sampled_tokens, own_logits(shape.samples));
     Accept accept = sample(tables.sample_rows, tables.biases, kNoRound);

@@ -17,10 +17,12 @@ namespace turbo {
 class DeviceModel {
  public:
   // Allocates what the plan counts, and loads the weights. A lone rank has no communicator.
-  DeviceModel(Backend& backend, Communicator* communicator, const ModelSpec& spec, const Plan& plan,
+  DeviceModel(Backend& backend, Communicator* communicator, const ModelSpec& spec, const Plan& plan, int stage,
               WeightSource& source);
 
   const Workspace& workspace() const { return workspace_; }
+  bool is_first() const { return decoder_.is_first(); }
+  bool is_last() const { return decoder_.is_last(); }
 
   // Lets the back end choose its kernels for this model's products. It runs no collective.
   void tune();
@@ -31,6 +33,7 @@ class DeviceModel {
 
   void encode(const Encoding& encoding, const Tensor& staged) { images_->encode(pass_, encoding, staged); }
   // Runs the step whose tables are in the workspace, from BeginStep through Accept. One with embeddings is no graph.
+  // A later stage starts from the workspace's residual, and any but the last stops there.
   void run(const StepShape& shape, const std::vector<EmbeddingRun>& embeddings);
   // After that, has the MTP head make drafts for the first `count` sequences. It overwrites what Sample chose.
   void draft(const StepShape& shape, int count, int rounds);
@@ -56,7 +59,7 @@ class DeviceModel {
   int token_limit_;
   Decoder decoder_;
   Workspace workspace_;
-  Buffer cache_;  // [pages, Needs::page_elements] f16
+  Buffer cache_;  // [pages, block_elements] f16
   Pass pass_;
   std::optional<DeviceImages> images_;
   std::map<std::pair<int, int>, Graph> graphs_;  // by width, and then by batch size

@@ -10,7 +10,7 @@ namespace turbo {
 
 DraftProbe probe_drafts(Backend& backend, const ModelSpec& spec, const Plan& plan, WeightSource& source,
                         const std::vector<int32_t>& prompt) {
-  require(plan.fits && plan.tp == 1 && spec.mtp && !prompt.empty(),
+  require(plan.fits && plan.tp == 1 && plan.pp() == 1 && spec.mtp && !prompt.empty(),
           "the probe needs one rank, an MTP head and a prompt");
   backend.device().bind_thread();
   Rank rank(backend, nullptr, plan, spec.token_limit);

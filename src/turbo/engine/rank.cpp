@@ -26,10 +26,12 @@ std::vector<EmbeddingRun> embeddings_of(const Step& step, const std::vector<Plac
 
 }  // namespace
 
-Rank::Rank(Backend& backend, Communicator* communicator, const Plan& plan, int token_limit)
+Rank::Rank(Backend& backend, Communicator* communicator, const Plan& plan, int token_limit, int stage)
     : backend_(backend),
       communicator_(communicator),
-      samples_(!communicator || communicator->rank() == 0),
+      stage_(stage),
+      leads_(!communicator || communicator->rank() == 0),
+      samples_(leads_ && stage + 1 == plan.pp()),
       allocator_(backend.allocator()),
       stream_(backend.stream()),
       guard_stream_(backend.device(), "guards"),
@@ -48,19 +50,19 @@ Rank::~Rank() {
 }
 
 void Rank::load(const ModelSpec& spec, WeightSource& source) {
-  model_.emplace(backend_, communicator_, spec, plan_, source);
+  model_.emplace(backend_, communicator_, spec, plan_, stage_, source);
   for (const Workspace::Staging& staging : model_->workspace().staging)
     flights_.emplace_back(backend_.device(), staging);
 }
 
 void Rank::warm_up(GraphShape shape) {
-  enqueue({}, StepShape::decode(shape.size, shape.width));
+  enqueue({}, StepShape::decode(shape.size, shape.width), {});
   flight_of(finished_++).done.synchronize();
 }
 
-void Rank::launch(const Step& step) {
+void Rank::launch(const Step& step, const Relay& relay) {
   const StepShape shape = StepShape::of(step);
-  enqueue(step, step.sequences.empty() ? shape : model_->padded(shape));
+  enqueue(step, step.sequences.empty() ? shape : model_->padded(shape), relay);
 }
 
 StepResult Rank::finish() {
@@ -77,8 +79,21 @@ StepResult Rank::finish() {
   return result;
 }
 
-void Rank::enqueue(const Step& step, const StepShape& shape) {
+void Rank::hand_over(Relay& relay) {
+  const Flight& flight = flight_of(finished_ - 1);
+  const Tensor& staged = samples_ ? *flight.staging.slots : *flight.staging.residual;
+  allocator_.use_on_host("hand over", {"relay", staged, Access::read});
+  if (samples_) {
+    relay.slots.assign(staged.as<SlotState>(), staged.as<SlotState>() + staged.rows);
+  } else {
+    relay.residual = Tensor::host(staged.data, DType::f32, flight.tokens, staged.columns);
+  }
+}
+
+void Rank::enqueue(const Step& step, const StepShape& shape, const Relay& relay) {
   Flight& flight = flight_of(launched_);
+  flight.tokens = shape.tokens;
+  upload_relay(relay, flight);
   if (allocator_.checking()) {
     for (const int32_t page : step.freed_pages) model_->poison_page(page);
   }
@@ -90,14 +105,29 @@ void Rank::enqueue(const Step& step, const StepShape& shape) {
   upload_copies(step, flight);
   const int64_t restores = step.restores.size(), saves = step.saves.size();
   model_->copy_blocks({0, restores});
-  if (step.encoding) model_->encode(step.encoding, *flight.staging.pixels);
+  if (step.encoding && model_->is_first()) model_->encode(step.encoding, *flight.staging.pixels);
   if (shape.sequences > 0) model_->run(shape, embeddings_of(step, flight.placements));
   model_->copy_blocks({restores, saves});
   if (samples_) download_results(flight);
-  if (step.rounds > 0) model_->draft(shape, step.sequences.size(), step.rounds);
-  if (samples_) download_drafts(flight);
+  if (step.rounds > 0 && model_->is_last()) model_->draft(shape, step.sequences.size(), step.rounds);
+  if (samples_) download_slots(flight);
+  if (leads_ && !samples_) download_residual(flight);
   stream_.record(flight.done);
   ++launched_;
+}
+
+void Rank::upload_relay(const Relay& relay, const Flight& flight) {
+  const Workspace& workspace = model_->workspace();
+  if (!model_->is_first()) {
+    const Tensor residual = workspace.residual->first_rows(flight.tokens);
+    // Another back end's memory is plain host memory to this one, so the copy is waited for. Warming up has none.
+    relay.residual ? copy(allocator_, residual, relay.residual, stream_) : fill(allocator_, residual, 0, stream_);
+  }
+  if (model_->is_last() || relay.slots.empty()) return;
+  const Tensor& staged = *flight.staging.slots;
+  allocator_.use_on_host("launch", {"slots", staged, Access::write});
+  std::copy(relay.slots.begin(), relay.slots.end(), staged.as<SlotState>());
+  copy(allocator_, *workspace.slots, staged, stream_);
 }
 
 void Rank::upload_counts(const StepSequence& sequence) {
@@ -153,10 +183,16 @@ void Rank::download_results(const Flight& flight) {
   copy(allocator_, flight.staging.best->first_rows(best_rows), workspace.best->first_rows(best_rows), stream_);
 }
 
-void Rank::download_drafts(const Flight& flight) {
+// For the earlier stages, and for the drafts that guides are told of.
+void Rank::download_slots(const Flight& flight) {
   const auto reports = [](const Placement& placement) { return placement.reported_drafts > 0; };
-  if (std::none_of(flight.placements.begin(), flight.placements.end(), reports)) return;
+  if (model_->is_first() && std::none_of(flight.placements.begin(), flight.placements.end(), reports)) return;
   copy(allocator_, *flight.staging.slots, *model_->workspace().slots, stream_);
+}
+
+void Rank::download_residual(const Flight& flight) {
+  copy(allocator_, flight.staging.residual->first_rows(flight.tokens),
+       model_->workspace().residual->first_rows(flight.tokens), stream_);
 }
 
 SequenceResult Rank::read_result(const Flight& flight, const Placement& placement) const {

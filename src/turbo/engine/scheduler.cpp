@@ -91,7 +91,8 @@ void Scheduler::allow(RequestId id, std::vector<TokenMask> masks) {
 
 std::optional<Step> Scheduler::schedule() {
   if (steps_in_flight() == plan_.steps_in_flight) return std::nullopt;
-  if ((steps_in_flight() > 0 && (mask_is_due() || lookup_is_due())) || !make_room_to_decode()) return std::nullopt;
+  const bool decodes_ahead = steps_in_flight() > 0 && !pipelined();
+  if ((decodes_ahead && (mask_is_due() || lookup_is_due())) || !make_room_to_decode()) return std::nullopt;
   Step step;
   Flight flight;
   add_decodes(step, flight);
@@ -125,7 +126,7 @@ bool Scheduler::make_room_to_decode() {
   for (;; preempt_youngest()) {
     int needed = 0;
     for (const auto& [id, sequence] : running_) {
-      if (sequence.decoding())
+      if (can_decode(sequence))
         needed += sequence.scheduled == static_cast<int>(sequence.table.pages.size()) * page_tokens_;
     }
     if (needed <= states_.available()) return true;
@@ -193,11 +194,16 @@ void Scheduler::grow(Sequence& sequence, int token_count) {
 }
 
 void Scheduler::add_decodes(Step& step, Flight& flight) {
+  std::vector<Sequence*> ready;
   for (auto& [id, sequence] : running_) {
-    if (!sequence.decoding()) continue;
-    grow(sequence, sequence.scheduled + 1);
-    enter(sequence, 1, step, flight);
+    if (can_decode(sequence)) ready.push_back(&sequence);
   }
+  if (pipelined()) keep_micro_batch(ready);
+  for (Sequence* sequence : ready) {
+    grow(*sequence, sequence->scheduled + 1);
+    enter(*sequence, 1, step, flight);
+  }
+  flight.decodes = ready.size();
 }
 
 StepSequence& Scheduler::enter(Sequence& sequence, int token_count, Step& step, Flight& flight) {

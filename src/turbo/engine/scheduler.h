@@ -36,6 +36,7 @@ struct Stats {
 // Requests are admitted oldest first and preempted youngest first, so the oldest is in every step until its last has
 // been scheduled, or else its images are. The exception is a guided one that lacks its mask: it is passed over, in the
 // queue and in a step. The work of a step does not grow with the queue.
+// In a pipeline, sequences that decode take turns, each in one step at a time.
 class Scheduler {
  public:
   Scheduler(const Plan& plan, const Vocabulary& vocabulary, int page_tokens = kPageTokens);
@@ -103,7 +104,6 @@ class Scheduler {
     bool prefilling() const { return !ended() && !prefilled; }
     bool will_decode() const { return !ended() && prefilled && scheduled < position_limit; }
     bool lacks_mask() const { return job.guided && masks.empty(); }
-    bool decoding() const { return will_decode() && !lacks_mask(); }
   };
 
   // A step that has been scheduled and not committed.
@@ -122,6 +122,7 @@ class Scheduler {
     std::vector<Member> members;         // in the order of Step::sequences
     std::vector<PageId> replaced_pages;  // that no table holds any more, and no later step reads
     std::vector<Copy> copies;
+    int decodes = 0;  // of its members
     bool verifies = false;
   };
 
@@ -157,6 +158,11 @@ class Scheduler {
   void learn(Sequence& sequence, bool was_drafted, bool was_accepted);
   void offer_drafts(Sequence& sequence, std::vector<int32_t> made);
   void judge_masks(Sequence& sequence, std::vector<TokenMask>& masks);
+
+  // scheduler_pipeline.cpp
+  bool pipelined() const { return plan_.pp() > 1; }
+  bool can_decode(const Sequence& sequence) const;
+  void keep_micro_batch(std::vector<Sequence*>& ready) const;
 
   // scheduler_snapshots.cpp
   int resumable_tokens(const Sequence& sequence, int count) const;

@@ -18,12 +18,13 @@ namespace {
 // Ranks that share a card deadlock if one waits for the whole card (as it does to allocate, free, build a graph or copy
 // plain host memory) while another is in a collective that the first has yet to join. So a round either enqueues
 // collectives or does such things, never both. Between rounds, every collective has been joined by all or aborted.
-class Team : public Executor {
+class Team : public Stage {
  public:
-  Team(Devices devices, const Plan& plan, int token_limit)
+  Team(Devices devices, const Plan& plan, int stage, int token_limit)
       : devices_(std::move(devices)),
         group_(devices_.group.get()),
         plan_(plan),
+        stage_(stage),
         token_limit_(token_limit),
         crew_(plan.tp),
         ranks_(plan.tp) {}
@@ -45,19 +46,7 @@ class Team : public Executor {
     for (const auto& backend : devices_.backends) backend->allocator().seal();
   }
 
-  void launch(const Step& step) override {
-    require(leader().steps_in_flight() < plan_.steps_in_flight, "step: ", plan_.steps_in_flight,
-            " are in flight already");
-    validate(step, plan_, token_limit_);
-    validate_images(step, plan_);
-    step_round([&](int rank) { ranks_[rank]->launch(step); });
-    for (size_t index = 0; index < step.sequences.size(); ++index) {
-      const StepSequence& sequence = step.sequences[index];
-      if (!sequence.logits) continue;
-      read_logits(leader().placements()[index].first_token,
-                  Tensor::host(sequence.logits, DType::f32, sequence.token_count(), plan_.limits.vocabulary));
-    }
-  }
+  void launch(const Step& step) override { enqueue(step, {}); }
 
   StepResult finish() override {
     require(leader().steps_in_flight() > 0, "step: none is in flight");
@@ -66,6 +55,13 @@ class Team : public Executor {
       StepResult own = ranks_[rank]->finish();
       if (rank == 0) result = std::move(own);
     });
+    return result;
+  }
+
+  StepResult run(const Step& step, Relay& relay) override {
+    enqueue(step, relay);
+    StepResult result = finish();
+    leader().hand_over(relay);
     return result;
   }
 
@@ -100,7 +96,7 @@ class Team : public Executor {
   }
 
   void load_rank(int rank, const ModelSpec& spec, WeightSource& source) {
-    ranks_[rank].emplace(backend(rank), group_ ? &group_->at(rank) : nullptr, plan_, token_limit_);
+    ranks_[rank].emplace(backend(rank), group_ ? &group_->at(rank) : nullptr, plan_, token_limit_, stage_);
     ranks_[rank]->load(spec, source);
     backend(rank).stream().synchronize();
   }
@@ -126,6 +122,20 @@ class Team : public Executor {
       work(*ranks_[rank]);
       backend(rank).stream().synchronize();
     });
+  }
+
+  void enqueue(const Step& step, const Relay& relay) {
+    require(leader().steps_in_flight() < plan_.steps_in_flight, "step: ", plan_.steps_in_flight,
+            " are in flight already");
+    validate(step, plan_, token_limit_);
+    validate_images(step, plan_);
+    step_round([&](int rank) { ranks_[rank]->launch(step, relay); });
+    for (size_t index = 0; index < step.sequences.size(); ++index) {
+      const StepSequence& sequence = step.sequences[index];
+      if (!sequence.logits || !leader().model().is_last()) continue;
+      read_logits(leader().placements()[index].first_token,
+                  Tensor::host(sequence.logits, DType::f32, sequence.token_count(), plan_.limits.vocabulary));
+    }
   }
 
   // Of some tokens of the step that was launched last.
@@ -181,7 +191,7 @@ class Team : public Executor {
   Devices devices_;  // first, so that it goes after the ranks and their graphs
   Group* group_;
   const Plan plan_;
-  const int token_limit_;
+  const int stage_, token_limit_;
   Crew crew_;
   std::vector<std::optional<Rank>> ranks_;
 };
@@ -200,7 +210,8 @@ Devices::~Devices() {
   }
 }
 
-std::unique_ptr<Executor> load_team(Devices devices, const ModelSpec& spec, const Plan& plan, WeightSource& source) {
+std::unique_ptr<Stage> load_team(Devices devices, const ModelSpec& spec, const Plan& plan, WeightSource& source,
+                                 int stage) {
   const int connected = devices.group ? devices.group->size() : 1;
   require(static_cast<int>(devices.backends.size()) == plan.tp && connected == plan.tp, "tp: the plan is for ", plan.tp,
           " ranks, but ", devices.backends.size(), " are open and ", connected, " connected");
@@ -208,7 +219,7 @@ std::unique_ptr<Executor> load_team(Devices devices, const ModelSpec& spec, cons
   require((plan.drafts.source == DraftSource::mtp) == spec.mtp.has_value(),
           "the plan and the model disagree about an MTP head");
   require(plan.images.has_value() == spec.vision.has_value(), "the plan and the model disagree about a vision encoder");
-  auto team = std::make_unique<Team>(std::move(devices), plan, spec.token_limit);
+  auto team = std::make_unique<Team>(std::move(devices), plan, stage, spec.token_limit);
   team->start(spec, source);
   return team;
 }

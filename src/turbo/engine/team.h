@@ -1,4 +1,4 @@
-// The ranks of one model, as the one executor that the scheduler feeds.
+// The ranks that share each layer of a model, or of one stage of it, as one executor.
 #pragma once
 
 #include <memory>
@@ -6,7 +6,7 @@
 
 #include "turbo/check/cases.h"
 #include "turbo/engine/plan.h"
-#include "turbo/engine/step.h"
+#include "turbo/engine/stage.h"
 #include "turbo/ops/communicator.h"
 #include "turbo/weights/source.h"
 
@@ -20,8 +20,8 @@ struct Devices {
   ~Devices();  // on any thread
 
   std::vector<std::unique_ptr<Backend>> backends;
-  std::unique_ptr<Group> group;  // none for a lone rank
-  bool share_a_card = false;
+  std::unique_ptr<Group> group;          // none for a lone rank
+  bool share_a_card = false;             // with one another, or with another stage's
   std::vector<check::Subject> subjects;  // each distinct device, for the start-up check
 };
 
@@ -29,6 +29,7 @@ struct Devices {
 // Then allocates all that the plan counts, loads the weights, warms up and captures the graphs.
 // Nothing is allocated later. `source` is read on this thread, and not after the return.
 // A plan that does not fit is an OutOfMemoryError.
-std::unique_ptr<Executor> load_team(Devices devices, const ModelSpec& spec, const Plan& plan, WeightSource& source);
+std::unique_ptr<Stage> load_team(Devices devices, const ModelSpec& spec, const Plan& plan, WeightSource& source,
+                                 int stage = 0);
 
 }  // namespace turbo
