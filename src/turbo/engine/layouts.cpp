@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "turbo/core/error.h"
+#include "turbo/engine/lowering.h"
 #include "turbo/engine/planner.h"
 #include "turbo/models/decoder.h"
 
@@ -88,11 +89,10 @@ std::vector<Layout> plan_layouts(const ModelSpec& spec, const Settings& settings
 std::vector<Layout> widest_layouts(const ModelSpec& spec, const Settings& settings, const DeviceDescription& device) {
   std::vector<int> counts = rank_counts(spec, settings, device);
   std::sort(counts.rbegin(), counts.rend());
+  const int context = settings.session_len.value_or(useful_context(spec, settings));
   for (const int ranks : counts) {
     std::vector<Layout> layouts = plan_layouts(spec, settings, device, ranks, Pipelines::too);
-    const auto fails = [&](const Layout& layout) {
-      return !layout.plan.fits || layout.plan.session_len < settings.session_len.value_or(0);
-    };
+    const auto fails = [&](const Layout& layout) { return !layout.plan.fits || layout.plan.session_len < context; };
     layouts.erase(std::remove_if(layouts.begin(), layouts.end(), fails), layouts.end());
     if (!layouts.empty()) return layouts;
   }

@@ -24,7 +24,7 @@ std::vector<int> rank_counts(const ModelSpec& spec, const Settings& settings, co
 std::vector<Layout> plan_layouts(const ModelSpec& spec, const Settings& settings, const DeviceDescription& device,
                                  int ranks, Pipelines pipelines);
 
-// Those that fit, on the most cards that any fits on.
+// Those that fit with a useful context, on the most cards that any does.
 std::vector<Layout> widest_layouts(const ModelSpec& spec, const Settings& settings, const DeviceDescription& device);
 
 }  // namespace turbo

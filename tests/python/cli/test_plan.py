@@ -9,7 +9,7 @@ import pytest
 from support.checkpoints import Quantization, edit_json, write_checkpoint, write_json
 from support.real_configs import CONFIGS
 
-from turbo import Engine, _cards, _core
+from turbo import Engine, Error, _cards, _core
 from turbo.cli import main
 from turbo.convert.fields import Fields
 from turbo.convert.schemes import read_scheme
@@ -309,6 +309,11 @@ def test_a_tp_that_does_not_divide_is_told_a_layout_that_does(model, plan, table
 )
 def test_a_layout_that_makes_no_sense_is_named(model, table, flags, cause):
     assert cause in table(model("Qwen3-32B-AWQ"), flags)
+
+
+def test_an_engine_refuses_sizes_for_more_ranks_than_it_has(tiny):
+    with pytest.raises(Error, match="gpu_memory gives 2 sizes"):
+        Engine(tiny, device="cpu", gpu_memory=["1GiB", 2**30])
 
 
 def test_on_the_cpu_it_has_the_memory_that_an_engine_finds(model, plan):
