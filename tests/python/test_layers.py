@@ -14,7 +14,9 @@ PYTHON_LAYERS = [
     *("errors", "_core", "files", "convert", "_fields", "config", "_sampling", "text", "vl"),
     *(
         "_cards",
+        "_room",
         "_device",
+        "_plan_table",
         "_plan",
         "_guide",
         "_runtime",

@@ -85,7 +85,7 @@ Sizer::Sizer(const ModelSpec& spec, const Settings& settings, const DeviceDescri
     stage.block_bytes = block_bytes(decoder.needs(), fixed_.state_blocks);
     stage.kv_bytes_per_token = stage.block_bytes / kPageTokens;
     stage.state_bytes_per_sequence = fixed_.state_blocks * stage.block_bytes;
-    fixed_.loading_bytes += weights.loading_bytes();
+    raise_to(fixed_.loading_bytes, weights.loading_bytes());  // the stages load in turn
   }
   static_cast<MemoryUse&>(fixed_) = tightest(fixed_);
 }
