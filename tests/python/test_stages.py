@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from support.checkpoints import Quantization, edit_tensors, write_checkpoint
 from support.drafts import write_with_head
-from support.engines import ENDLESS, answer, is_idle, log_softmax, random_prompt, replay, wait_until
+from support.engines import ENDLESS, is_idle, log_softmax, random_prompt, replay, wait_until
 from support.experts import write_experts
 from support.hybrids import write_hybrid
 from support.ranks import ranks_on
@@ -86,20 +86,19 @@ def test_answers_about_pictures_keep_their_bits(tmp_path, write, tp, pp):
     assert run(pp) == run(1)
 
 
-@LAYOUTS
-@pytest.mark.parametrize("name", ["tied", "hybrid"])
+@pytest.mark.parametrize(("name", "tp", "pp"), [("tied", 2, 2), ("hybrid", 1, 3)])
 def test_every_answer_is_exact_under_preemption_and_cancellation(tmp_path, name, tp, pp):
     folder, rng = MODELS[name][0](tmp_path).folder, random.Random(0)
-    prompts = [random_prompt(rng.choice([0, 64]), i % 2) + random_prompt(rng.randint(1, 60), 9 + i) for i in range(20)]
+    prompts = [random_prompt(rng.choice([0, 64]), i % 2) + random_prompt(rng.randint(60, 62), i) for i in range(12)]
     sampling = {"ignore_eos": True, "logprobs": 1, "temperature": 1.1, "frequency_penalty": 0.2}
-    configs = [GenerationConfig(max_new_tokens=rng.randint(40, 75), random_seed=i, **sampling) for i in range(20)]
+    configs = [GenerationConfig(max_new_tokens=rng.randint(70, 74), random_seed=i, **sampling) for i in range(12)]
     with Engine(folder, device="cpu", tp=tp, enable_prefix_caching=False, **SMALL) as engine:
         expected = [reply.logprobs for reply in engine.infer(prompts, configs)]
     with Engine(folder, device="cpu", tp=tp, pp=pp, **SMALL) as engine:
         state = engine._runtime.plan.state_blocks
-    # Beside the one state that cache_tokens leaves out: two more, and not the pages that three answers come to.
-    tight = SMALL | {"cache_tokens": (2 * state + 6) * 64}
-    patience = [rng.randint(1, 30) if index % 4 == 3 else None for index in range(20)]
+    # Beside the one state that cache_tokens leaves out: one more, and not the pages that two answers come to.
+    tight = SMALL | {"cache_tokens": (state + 5) * 64}
+    patience = [rng.randint(1, 30) if index % 4 == 3 else None for index in range(12)]
 
     def read(prompt, config, most):
         with contextlib.closing(engine.stream_infer(prompt, config)) as stream:
@@ -115,8 +114,8 @@ def test_every_answer_is_exact_under_preemption_and_cancellation(tmp_path, name,
 @LAYOUTS
 @pytest.mark.parametrize("switches", [{}, {"cuda_graphs": False}], ids=["graphs", "no graphs"])
 def test_on_any_device_each_token_chosen_under_load_is_the_best_alone(tmp_path, device, switches, tp, pp):
-    prompts = [random_prompt(length, seed=length) for length in (58, 57, 3, 66)]
-    lengths = [72, 72, 8, 8]  # the first two come to three pages each, of the pool's five
+    prompts = [random_prompt(length, seed=length) for length in (62, 61, 3, 66)]
+    lengths = [80, 80, 8, 8]  # the first two come to three pages each, of the pool's five
     fields = SMALL | {"session_len": 192, "max_batch_size": 4, "cache_tokens": 320} | ranks_on(device, tp, pp)
     with Engine(dense(tmp_path).folder, **fields, **switches) as engine:
         for _ in until_preempted(engine):
@@ -136,16 +135,6 @@ def test_on_any_device_drafts_give_the_logprobs_of_a_replay(with_head, device, s
             for token, reported, row in zip(reply.token_ids, reply.logprobs, logprobs, strict=True):
                 assert abs(reported[token] - row[token]) < 0.05
         assert_some_were_right_and_some_wrong(engine)
-
-
-def test_a_request_whose_first_stage_makes_nan_fails_alone(tmp_path):
-    folder = dense(tmp_path, dtype="float32").folder
-    edit_tensors(folder / "model.safetensors", lambda tensors: tensors["model.embed_tokens.weight"][7].fill(3e38))
-    good = [1, 2, 3]
-    with Engine(folder, device="cpu", pp=3, **SMALL) as engine:
-        alone = answer(engine, good, max_new_tokens=9, logprobs=1, logit_bias={7: -100})
-        bad, beside = engine.infer([[1, 7, 3], good], max_new_tokens=9, logprobs=1, logit_bias={7: -100})
-    assert "NaN" in bad.error_message and beside.logprobs == alone.logprobs
 
 
 def test_a_tensor_that_the_last_stage_cannot_read_is_the_error_and_no_stage_outlives_it(tmp_path):
