@@ -89,7 +89,7 @@ class Model:
     def stored_spec(self) -> ModelSpec | None:
         """The spec as the tensors' headers show it, if their files are here and sound. No weights are downloaded."""
         try:
-            if all((self.folder / name).exists() for name in self._stored.weight_files(self._source)):
+            if all(map(self._source.holds, self._stored.weight_files(self._source))):
                 with self.weights() as weights:
                     return weights.spec
         except ModelError as problem:

@@ -1,97 +1,26 @@
-"""Downloads, from a mock hub on loopback. The hub's client reads its settings at import, so each run is a process."""
+"""Downloads, from mock hubs on loopback."""
 
-import hashlib
-import json
-import os
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import importlib.util
+import shutil
 
 import pytest
-from support.checkpoints import edit_json, write_checkpoint
+from support.checkpoints import edit_json
 from support.engine_format import assert_same_tensors, load
+from support.hubs import FIRST, SECOND, Mirror, ModelScope
 
-COMMIT = "c0" * 20
-FIRST, SECOND = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, self.path.partition("?")[0]
-        if "/acme/tiny" not in path:
-            self.reply(401, {"X-Error-Code": "RepoNotFound"})
-        elif path.startswith("/api/"):
-            siblings = [{"rfilename": file.name} for file in hub.folder.iterdir()]
-            self.reply(200, {}, json.dumps({"id": "acme/tiny", "sha": COMMIT, "siblings": siblings}).encode())
-        elif hub.gated:
-            self.reply(403, {"X-Error-Code": "GatedRepo"})
-        else:
-            self.send_file(hub.folder / path.rpartition("/")[2])
-
-    do_HEAD = do_GET
-
-    def send_file(self, file):
-        if not file.exists():
-            self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
-            return
-        content = file.read_bytes()
-        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
-        if self.command == "GET":
-            self.server.downloads.append(file.name)
-            self.server.starts[file.name] = start
-        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
-        sent = len(content) // 2 - start if file.name == self.server.dropping else None
-        self.reply(206 if start else 200, headers, content[start:], sent)
-
-    def reply(self, status, headers, body=b"", sent=None):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body[:sent])
-
-    def log_message(self, *_):
-        pass
+only_mirror = pytest.mark.parametrize("hub", [Mirror], indirect=True)
+only_modelscope = pytest.mark.parametrize("hub", [ModelScope], indirect=True)
 
 
-class Hub(ThreadingHTTPServer):
-    def __init__(self, scratch):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.scratch, self.folder = scratch, write_checkpoint(scratch / "served", shards=2).folder
-        self.downloads, self.starts, self.gated, self.dropping = [], {}, False, None
-        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
-
-    def stop(self):
-        self.shutdown()
-        self.server_close()
-
-    def run(self, *arguments):
-        environment = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
-        environment |= {
-            "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
-            "HF_HOME": str(self.scratch / "home"),
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "no_proxy": "127.0.0.1",
-        }
-        return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
-
-    def convert(self, model="acme/tiny", setup=""):
-        """Returns the error that was printed, if any."""
-        # The client waits between its retries.
-        script = f"import sys, time; time.sleep = id\n{setup}\nfrom turbo.convert.cli import main; sys.exit(main())"
-        result = self.run("-c", script, model, self.scratch / "out")
-        assert "Traceback" not in result.stderr
-        assert (result.returncode == 0) == (self.scratch / "out").exists()
-        return result.stderr.splitlines()[-1] if result.returncode else None
-
-
-@pytest.fixture
-def hub(tmp_path):
-    hub = Hub(tmp_path)
+@pytest.fixture(params=[Mirror, ModelScope])
+def hub(request, tmp_path):
+    if request.param is ModelScope and not importlib.util.find_spec("modelscope_hub"):
+        pytest.skip("the modelscope extra is not installed")
+    hub = request.param(tmp_path)
     yield hub
     hub.stop()
+    # Each would send the client on to another host: Xet's servers, or a cloud's metadata service.
+    assert [path for path in hub.paths if path.endswith(("/xet", "/internalAccelerationInfo"))] == []
 
 
 def test_only_needed_files_are_downloaded_and_they_load_with_the_hub_unreachable(hub):
@@ -109,12 +38,13 @@ def test_only_needed_files_are_downloaded_and_they_load_with_the_hub_unreachable
     ("command", "code"), [("plan --gpu t4", 0), ("chat --prompt Hi --device cpu --gpu-memory 1MiB", 1)]
 )
 def test_neither_a_plan_nor_a_refusal_downloads_weights(hub, command, code):
-    result = hub.run("-m", "turbo", *command.split(), "acme/tiny")
+    result = hub.turbo(*command.split(), "acme/tiny")
     assert (result.returncode, "does not fit" in result.stderr) == (code, code == 1), result.stderr
     assert "config.json" in hub.downloads
     assert not {FIRST, SECOND} & set(hub.downloads)
 
 
+@only_mirror
 @pytest.mark.parametrize("damaged", [False, True])
 def test_a_dropped_download_is_named_and_a_rerun_resumes_it(hub, damaged):
     hub.dropping = SECOND
@@ -139,6 +69,7 @@ def test_a_missing_shard_is_named_with_the_hub_and_without_it(hub):
     assert f"the cached copy of acme/tiny has no {SECOND}" in hub.convert()
 
 
+@only_mirror
 def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
     edit_json(hub.folder / "config.json", quantization_config={"quant_method": "bitsandbytes"})
     assert "bitsandbytes" in hub.convert()
@@ -147,12 +78,13 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
 
 def test_gated_unknown_and_unreachable_models_are_told_apart(hub):
     hub.gated = True
-    assert "acme/tiny is gated: ask for access" in hub.convert()
-    assert "acme/other is neither a folder nor a model on the hub" in hub.convert("acme/other")
+    assert "gated: ask for access at http://127.0.0.1" in hub.convert()
+    assert "acme/other is neither a folder nor a model on" in hub.convert("acme/other")
     hub.stop()
     assert "cannot be reached" in hub.convert()
 
 
+@only_mirror
 def test_a_full_disk_is_named(hub):
     setup = (
         "from huggingface_hub import file_download;"
@@ -160,3 +92,49 @@ def test_a_full_disk_is_named(hub):
     )
     assert "the disk is full" in hub.convert(setup=setup)
     assert hub.convert() is None
+
+
+@only_modelscope
+def test_modelscope_resumes_a_dropped_download(hub):
+    hub.dropping = SECOND
+    assert f"the download of {SECOND} of acme/tiny" in hub.convert()
+    hub.dropping, hub.downloads = None, []
+    assert hub.convert() is None
+    assert hub.downloads == [SECOND] and hub.starts[SECOND] > 0
+    assert_same_tensors(load(hub.scratch / "out")[1], load(hub.folder)[1])
+
+
+@only_modelscope
+def test_a_shard_that_changed_on_its_branch_is_downloaded_again_but_not_for_a_plan(hub):
+    assert hub.convert() is None
+    data = bytearray((hub.folder / SECOND).read_bytes())
+    data[-2] ^= 1  # the last weight's lowest bits
+    (hub.folder / SECOND).write_bytes(data)
+    hub.downloads = []
+    assert hub.turbo("plan", "acme/tiny", "--gpu", "t4").returncode == 0
+    assert hub.downloads == []
+    assert hub.convert() is None
+    assert hub.downloads == [SECOND]
+    assert_same_tensors(load(hub.scratch / "out")[1], load(hub.folder)[1])
+
+
+@only_modelscope
+def test_the_cache_that_lmdeploy_filled_is_used(hub):
+    shutil.copytree(hub.folder, hub.scratch / "cache/hub/models/acme/tiny")
+    result = hub.turbo("chat", "acme/tiny", "--prompt", "Hi", "--max-new-tokens", "2", "--device", "cpu")
+    assert (result.returncode, hub.downloads) == (0, []), result.stderr
+
+
+@only_modelscope
+def test_modelscope_takes_a_revision_and_a_download_dir(hub):
+    flags = ("--download-dir", hub.scratch / "models", "--revision")
+    assert hub.convert("acme/tiny", *flags, "v1") is None
+    assert (hub.scratch / "models/models/acme--tiny/snapshots/v1" / FIRST).exists()
+    assert "with the revision v2" in hub.convert("acme/tiny", *flags, "v2")
+
+
+@only_mirror
+def test_modelscope_without_its_client_names_the_extra_and_may_be_switched_off(hub):
+    absent = "sys.modules['modelscope_hub'] = None"
+    assert "modelscope extra" in hub.convert(setup=absent, LMDEPLOY_USE_MODELSCOPE="true")
+    assert hub.convert(setup=absent, LMDEPLOY_USE_MODELSCOPE="False") is None

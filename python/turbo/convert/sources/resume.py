@@ -13,7 +13,7 @@ from huggingface_hub.utils import WeakFileLock, build_hf_headers  # type: ignore
 
 
 def prefetch(repository: str, name: str, snapshot: Path) -> None:
-    """Leaves the file among the cache's blobs, where hf_hub_download finds it. What it cannot verify, it leaves out.
+    """Leaves the file among the cache's blobs, where hf_hub_download finds it. One with no checksum is left out.
 
     `snapshot` is the commit's folder: CACHE/models--owner--name/snapshots/COMMIT.
     """
@@ -32,19 +32,18 @@ def prefetch(repository: str, name: str, snapshot: Path) -> None:
     for folder in (blob.parent, lock.parent):
         folder.mkdir(parents=True, exist_ok=True)
     with WeakFileLock(lock):
-        if blob.exists():
-            return
-        with partial.open("ab") as file:
-            kept = file.tell()
-            if kept < size:
-                headers = build_hf_headers()
-                file_download.http_get(
-                    url, file, resume_size=kept, headers=headers, expected_size=size, displayed_filename=name
-                )
-        if kept and _sha256(partial) != checksum:
-            partial.unlink()
-        else:
-            partial.rename(blob)
+        while not blob.exists():
+            with partial.open("ab") as file:
+                kept = file.tell()
+                if kept < size:
+                    headers = build_hf_headers()
+                    file_download.http_get(
+                        url, file, resume_size=kept, headers=headers, expected_size=size, displayed_filename=name
+                    )
+            if kept and _sha256(partial) != checksum:
+                partial.unlink()  # and once more, from the start
+            else:
+                partial.rename(blob)
 
 
 def _sha256(path: Path) -> str:
