@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn, type_check_only
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,15 +13,28 @@ MAX_DRAFTS: int
 MAX_LOGPROBS: int
 MAX_TOKEN_BIASES: int
 
+@type_check_only
+class _Metaclass(type): ...
+
+@type_check_only
+class _Bound(metaclass=_Metaclass):
+    """A class that pybind11 made."""
+
+@type_check_only
+class _Result(_Bound):
+    """One whose instances only the runtime makes."""
+
+    def __init__(self, *args: NoReturn, **kwargs: NoReturn) -> None: ...
+
 # models/spec.h
 
-class MatrixFormat:
+class MatrixFormat(_Bound):
     def __init__(self, dtype: str, bits: int = 0, group: int = 0, zeros: bool = False, fp8: bool = False) -> None: ...
 
-class ProjectionSpec:
+class ProjectionSpec(_Bound):
     def __init__(self, format: MatrixFormat, bias: bool = False, column_order: str = "") -> None: ...
 
-class AttentionSpec:
+class AttentionSpec(_Bound):
     def __init__(
         self,
         *,
@@ -37,7 +50,7 @@ class AttentionSpec:
         gate: ProjectionSpec | None = None,
     ) -> None: ...
 
-class DeltaNetSpec:
+class DeltaNetSpec(_Bound):
     def __init__(
         self,
         *,
@@ -54,7 +67,7 @@ class DeltaNetSpec:
         o: ProjectionSpec,
     ) -> None: ...
 
-class FeedForwardSpec:
+class FeedForwardSpec(_Bound):
     def __init__(self, *, width: int, gate: ProjectionSpec, up: ProjectionSpec, down: ProjectionSpec) -> None: ...
     @staticmethod
     def of_experts(
@@ -70,13 +83,13 @@ class FeedForwardSpec:
         shared_gate: ProjectionSpec,
     ) -> FeedForwardSpec: ...
 
-class LayerSpec:
+class LayerSpec(_Bound):
     def __init__(self, mixer: AttentionSpec | DeltaNetSpec, feed_forward: FeedForwardSpec) -> None: ...
 
-class MtpSpec:
+class MtpSpec(_Bound):
     def __init__(self, input: ProjectionSpec, layer: LayerSpec, head: ProjectionSpec | None) -> None: ...
 
-class VisionLayerSpec:
+class VisionLayerSpec(_Bound):
     def __init__(
         self,
         *,
@@ -88,7 +101,7 @@ class VisionLayerSpec:
         down: ProjectionSpec,
     ) -> None: ...
 
-class ProjectorSpec:
+class ProjectorSpec(_Bound):
     def __init__(
         self,
         *,
@@ -99,7 +112,7 @@ class ProjectorSpec:
         down: ProjectionSpec,
     ) -> None: ...
 
-class VisionSpec:
+class VisionSpec(_Bound):
     def __init__(
         self,
         *,
@@ -125,7 +138,7 @@ class VisionSpec:
         projector: ProjectorSpec,
     ) -> None: ...
 
-class ModelSpec:
+class ModelSpec(_Bound):
     def __init__(
         self,
         *,
@@ -163,28 +176,38 @@ def quantize(
 # backends/factory.h
 
 class BackendKind(enum.Enum):
+    __pybind11_native_enum__: object
     reference = 0
     cpu = 1
     cuda = 2
 
-class Card:
-    ordinal: int
-    name: str
-    bus_id: str
-    architecture: int
-    total_bytes: int
-    drives_display: bool
+class Card(_Result):
+    @property
+    def ordinal(self) -> int: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def bus_id(self) -> str: ...
+    @property
+    def architecture(self) -> int: ...
+    @property
+    def total_bytes(self) -> int: ...
+    @property
+    def drives_display(self) -> bool: ...
 
-class CardSearch:
-    cards: list[Card]
-    problem: str
-    unusable: bool
+class CardSearch(_Result):
+    @property
+    def cards(self) -> list[Card]: ...
+    @property
+    def problem(self) -> str: ...
+    @property
+    def unusable(self) -> bool: ...
 
 def find_cards() -> CardSearch: ...
 def prepare_to_connect(ordinals: Sequence[int]) -> None: ...
 def default_threads() -> int: ...
 
-class Backend:
+class Backend(_Bound):
     """An open device for each rank, stage by stage, connected within its stage. An Engine takes them over."""
 
     def __init__(
@@ -208,12 +231,15 @@ class Backend:
 
 # check/cases.h
 
-class Verdict:
-    share: float
-    failure: str
-    fatal: bool
+class Verdict(_Result):
+    @property
+    def share(self) -> float: ...
+    @property
+    def failure(self) -> str: ...
+    @property
+    def fatal(self) -> bool: ...
 
-class Suite:
+class Suite(_Bound):
     """The op suite on the first device of a back end, which it takes over."""
 
     def __init__(self, backend: Backend) -> None: ...
@@ -227,11 +253,12 @@ def round_head(head: Sequence[float], bits: int) -> list[float]:
 # engine/plan.h
 
 class DraftSource(enum.Enum):
+    __pybind11_native_enum__: object
     none = 0
     ngram = 1
     mtp = 2
 
-class Settings:
+class Settings(_Bound):
     session_len: int | None
     max_batch_size: int | None
     max_prefill_token_num: int | None
@@ -252,10 +279,10 @@ class Settings:
     overlap: bool
     step_timeout: float  # seconds
 
-class CardRoom:
+class CardRoom(_Bound):
     def __init__(self, free_bytes: int, drives_display: bool, nccl_bytes: int) -> None: ...
 
-class DeviceDescription:
+class DeviceDescription(_Bound):
     def __init__(
         self,
         kind: BackendKind,
@@ -265,48 +292,82 @@ class DeviceDescription:
         cards: Sequence[CardRoom] = (),
         cards_chosen: bool = False,
     ) -> None: ...
-    kind: BackendKind
+    @property
+    def kind(self) -> BackendKind: ...
 
-class MemoryUse:
-    device_bytes: int
-    weights_bytes: int
-    workspace_bytes: int
-    cache_bytes: int
-    encoder_weights_bytes: int  # a part of weights_bytes
-    encoder_workspace_bytes: int  # a part of workspace_bytes
-    mtp_weights_bytes: int  # a part of weights_bytes
-    margin_bytes: int
-    driver_bytes: int
-    staging_bytes: int
-    host_embedding_bytes: int
-    kv_bytes_per_token: int
-    state_bytes_per_sequence: int
+class MemoryUse(_Result):
+    @property
+    def device_bytes(self) -> int: ...
+    @property
+    def weights_bytes(self) -> int: ...
+    @property
+    def workspace_bytes(self) -> int: ...
+    @property
+    def cache_bytes(self) -> int: ...
+    @property
+    def encoder_weights_bytes(self) -> int: ...  # a part of weights_bytes
+    @property
+    def encoder_workspace_bytes(self) -> int: ...  # a part of workspace_bytes
+    @property
+    def mtp_weights_bytes(self) -> int: ...  # a part of weights_bytes
+    @property
+    def margin_bytes(self) -> int: ...
+    @property
+    def driver_bytes(self) -> int: ...
+    @property
+    def staging_bytes(self) -> int: ...
+    @property
+    def host_embedding_bytes(self) -> int: ...
+    @property
+    def kv_bytes_per_token(self) -> int: ...
+    @property
+    def state_bytes_per_sequence(self) -> int: ...
 
 class StagePlan(MemoryUse):
-    first_layer: int
-    layers: int
-    tightest_rank: int
+    @property
+    def first_layer(self) -> int: ...
+    @property
+    def layers(self) -> int: ...
+    @property
+    def tightest_rank(self) -> int: ...
 
 class Plan(MemoryUse):
     """Its own bytes are those of the tightest stage."""
 
-    fits: bool
-    refusal: str
-    suggestions: list[str]
-    notes: list[str]
-    stages: list[StagePlan]
-    most_drafts: int  # for a sequence, in a step
-    loading_bytes: int
-    kv_bits: int
-    tp: int
-    cache_tokens: int  # beside one state
-    state_blocks: int
-    prefix_caching: bool
-    session_len: int
-    max_batch_size: int
-    prefill_chunk: int
-    pages: int
-    max_tile_tokens: int  # the most of one Tile; 0 if it takes no images
+    @property
+    def fits(self) -> bool: ...
+    @property
+    def refusal(self) -> str: ...
+    @property
+    def suggestions(self) -> list[str]: ...
+    @property
+    def notes(self) -> list[str]: ...
+    @property
+    def stages(self) -> list[StagePlan]: ...
+    @property
+    def most_drafts(self) -> int: ...  # for a sequence, in a step
+    @property
+    def loading_bytes(self) -> int: ...
+    @property
+    def kv_bits(self) -> int: ...
+    @property
+    def tp(self) -> int: ...
+    @property
+    def cache_tokens(self) -> int: ...  # beside one state
+    @property
+    def state_blocks(self) -> int: ...
+    @property
+    def prefix_caching(self) -> bool: ...
+    @property
+    def session_len(self) -> int: ...
+    @property
+    def max_batch_size(self) -> int: ...
+    @property
+    def prefill_chunk(self) -> int: ...
+    @property
+    def pages(self) -> int: ...
+    @property
+    def max_tile_tokens(self) -> int: ...  # the most of one Tile; 0 if it takes no images
     def requests_at_once(self, tokens: int) -> int: ...
 
 def make_plan(
@@ -319,7 +380,7 @@ def widest_layouts(spec: ModelSpec, settings: Settings, device: DeviceDescriptio
 
 # engine/engine.h
 
-class Tile:
+class Tile(_Bound):
     """One input of the vision encoder: a square of a picture, or a whole one."""
 
     def __init__(self, pixels: NDArray[np.uint8], position: int, digest: bytes, image: int = 0) -> None:
@@ -328,7 +389,7 @@ class Tile:
         Its placeholders begin at `position` of the prompt. `image` is the index of its picture, for messages.
         """
 
-class Request:
+class Request(_Bound):
     prompt: list[int]
     max_new_tokens: int  # clamped to what the session has left
     min_new_tokens: int  # until then, stop_ids are banned
@@ -347,19 +408,29 @@ class Request:
     snapshot_points: list[int]  # for a hybrid: lengths of prefixes that later prompts may share; none for its end
     tiles: list[Tile]  # in the order of the prompt
 
-class Update:
-    request: int
-    tokens: list[int]  # new since the request's last update
-    logprobs: list[dict[int, float]]  # for each of them, if asked for
-    drafts: list[int]  # for a guide: what may follow them
-    cached_tokens: int
-    queued_seconds: float  # from submit to its first admission; 0 until then
-    finish_reason: str | None  # "stop", "length", "abort" or "error", on a request's last update
-    error: str
-    fault: bool  # the error is the engine's, and not this request's own
-    logits: NDArray[np.float32] | None
+class Update(_Result):
+    @property
+    def request(self) -> int: ...
+    @property
+    def tokens(self) -> list[int]: ...  # new since the request's last update
+    @property
+    def logprobs(self) -> list[dict[int, float]]: ...  # for each of them, if asked for
+    @property
+    def drafts(self) -> list[int]: ...  # for a guide: what may follow them
+    @property
+    def cached_tokens(self) -> int: ...
+    @property
+    def queued_seconds(self) -> float: ...  # from submit to its first admission; 0 until then
+    @property
+    def finish_reason(self) -> str | None: ...  # "stop", "length", "abort" or "error", on a request's last update
+    @property
+    def error(self) -> str: ...
+    @property
+    def fault(self) -> bool: ...  # the error is the engine's, and not this request's own
+    @property
+    def logits(self) -> NDArray[np.float32] | None: ...
 
-class Outbox:
+class Outbox(_Bound):
     """Where the forward loop leaves updates, without the GIL. Many requests may share one."""
 
     def fileno(self) -> int:
@@ -367,24 +438,34 @@ class Outbox:
     def take(self) -> list[Update]:
         """Never blocks. A request's waiting updates come merged into one."""
 
-class Stats:
-    running: int
-    waiting: int
-    pages_total: int
-    pages_in_use: int
-    pages_cached: int
-    preemptions: int
-    encoded_tiles: int
-    drafted_tokens: int
-    accepted_tokens: int
-    fault: str | None  # why the engine has stopped
+class Stats(_Result):
+    @property
+    def running(self) -> int: ...
+    @property
+    def waiting(self) -> int: ...
+    @property
+    def pages_total(self) -> int: ...
+    @property
+    def pages_in_use(self) -> int: ...
+    @property
+    def pages_cached(self) -> int: ...
+    @property
+    def preemptions(self) -> int: ...
+    @property
+    def encoded_tiles(self) -> int: ...
+    @property
+    def drafted_tokens(self) -> int: ...
+    @property
+    def accepted_tokens(self) -> int: ...
+    @property
+    def fault(self) -> str | None: ...  # why the engine has stopped
 
 def probe_drafts(
     spec: ModelSpec, plan: Plan, backend: Backend, read: Callable[[str], NDArray[Any]], prompt: Sequence[int]
 ) -> tuple[list[int], list[float]]:
     """The two greedy tokens after a prompt and the MTP head's drafts; and each draft's logits, end to end."""
 
-class Engine:
+class Engine(_Bound):
     def __init__(self, spec: ModelSpec, plan: Plan, backend: Backend, read: Callable[[str], NDArray[Any]]) -> None:
         """Loads the model, calling `read` on this thread for each tensor of the engine format, then starts the loop."""
     def submit(self, request: Request, outbox: Outbox, guide: Outbox | None = None) -> int:

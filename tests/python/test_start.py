@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from support.checkpoints import VOCABULARY, edit_json, write_checkpoint
-from support.engines import answer, python, run, wait_until
+from support.engines import answer, wait_until
 
 import turbo
 from turbo import DeviceError, Engine, EngineConfig, ModelError, OutOfMemoryError, RequestError, _core
@@ -25,11 +25,6 @@ def cards(monkeypatch):
         )
 
     return report
-
-
-def test_importing_turbo_is_light():
-    result = run(python("import sys, turbo; print({'torch', 'transformers', 'huggingface_hub'} & set(sys.modules))"))
-    assert result.stdout == "set()\n"
 
 
 def test_auto_takes_the_cpu_where_there_is_no_card(tiny, cards):

@@ -1,5 +1,7 @@
 #include "turbo/engine/plan.h"
 
+#include <pybind11/native_enum.h>
+
 #include "turbo/bindings/bindings.h"
 #include "turbo/engine/layouts.h"
 
@@ -33,10 +35,11 @@ std::vector<std::pair<std::string, Plan>> widest_plans(const ModelSpec& spec, co
 }  // namespace
 
 void bind_plan(py::module_& module) {
-  py::enum_<DraftSource>(module, "DraftSource")
+  py::native_enum<DraftSource>(module, "DraftSource", "enum.Enum")
       .value("none", DraftSource::none)
       .value("ngram", DraftSource::ngram)
-      .value("mtp", DraftSource::mtp);
+      .value("mtp", DraftSource::mtp)
+      .finalize();
   py::class_<Settings> settings(module, "Settings");
   settings.def(py::init());
   def_field<Error>(settings, "session_len", &Settings::session_len);
