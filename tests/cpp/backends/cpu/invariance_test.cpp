@@ -131,7 +131,7 @@ TEST_P(Invariance, LinearIgnoresBatchAndThreads) {
     const Floats alone = linear_in_chunks(Cpu(GetParam(), 1), shape, epilogue, {1});
     EXPECT_TRUE(identical(linear_in_chunks(Cpu(GetParam(), 1), shape, epilogue, {1000}), alone));
     EXPECT_TRUE(identical(linear_in_chunks(Cpu(GetParam(), 3), shape, epilogue, {1000}), alone));
-    EXPECT_TRUE(identical(linear_in_chunks(Cpu(GetParam(), 2), shape, epilogue, {2, 3, 4, 5, 6, 7, 13, 1}), alone));
+    EXPECT_TRUE(identical(linear_in_chunks(Cpu(GetParam(), 2), shape, epilogue, {2, 3, 4, 5, 6, 7, 13, 29, 1}), alone));
   }
 }
 
