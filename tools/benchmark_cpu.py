@@ -4,7 +4,8 @@
     python tools/benchmark_cpu.py [--folder FOLDER]
 
 That compiles llama.cpp for this processor: a generic build is several times slower, and no peer. The models take 6 GB,
-and are kept only if --folder is given. It exits with 1 if a target is missed.
+and are kept only if --folder is given. It exits with 1 if a target is missed. To compare AVX2 alone on a newer
+processor, install with CMAKE_ARGS=-DGGML_NATIVE=OFF, and run with TURBO_ISA=avx2.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from cpu_engines import CHUNK, HISTORY, STREAMS, LlamaCpp, Turbo, quantize_gguf
+from cpu_engines import CHUNK, HISTORY, STREAMS, LlamaCpp, Turbo, llama_features, quantize_gguf
 from cpu_models import write_gguf, write_random_qwen3
 from huggingface_hub import snapshot_download
 from kv_quality import TEXTS
@@ -137,7 +138,7 @@ def compare_speed(report: Report, models: list[Model], args: argparse.Namespace)
                     mark = report.mark(ours / theirs >= (1 if kind == "bf16" else work.target))
                     cells.append(f"{ours:,.1f} / {theirs:,.1f} ({ours / theirs:.2f}){mark}")
             report.row(f"{model.name}, {kind} / {PAIRS[kind]}", *cells)
-    print(f"\n{engines[0].name} on {args.threads} threads")
+    print(f"\n{engines[0].name} on {args.threads} threads; llama.cpp was built for {llama_features()}")
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

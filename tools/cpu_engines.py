@@ -1,6 +1,7 @@
 """turbo and llama.cpp on the CPU, behind one interface. Both take token ids, decode greedily and cache in fp16."""
 
 import ctypes
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -109,6 +110,10 @@ def llama_api() -> Any:
     set_verbose(False)
     llama_cpp.llama_backend_init()
     return llama_cpp
+
+
+def llama_features() -> str:
+    return ", ".join(re.findall(r"(\w+) = 1", llama_api().llama_print_system_info().decode()))
 
 
 def quantize_gguf(source: Path, target: Path, kind: str) -> None:
