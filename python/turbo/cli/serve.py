@@ -1,30 +1,22 @@
 """`turbo serve`, and `turbo serve api_server`, which has LMDeploy's defaults."""
 
 import argparse
-import asyncio
 import functools
-import gc
-import http.client
 import ipaddress
-import json
 import logging
 import os
 import signal
-import socket
 import ssl
 import sys
-import urllib.request
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from turbo import files
-from turbo._sampling import recommended_sampling
 from turbo.cli import lmdeploy_flags
 from turbo.cli.flags import add_config_arguments, add_engine_arguments, engine_config, given_fields
 from turbo.config import keeping_reasoning, read_chat_template
-from turbo.engine import Engine
-from turbo.errors import DeviceError, Error
-from turbo.serve.settings import ServerConfig
+from turbo.errors import Error
+from turbo.serve.settings import MAX_REPLICAS, ServerConfig
 
 logger = logging.getLogger(__name__)
 
@@ -63,16 +55,21 @@ def add_server_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--allow-credentials", action="store_true", help="let them send cookies")
     group.add_argument("--proxy-url", metavar="URL", help="register with LMDeploy's proxy")
 
+    group = parser.add_argument_group("replicas", "Several engines behind one port, on Ray Serve.")
+    group.add_argument("--replicas", type=_replicas, metavar="N", help="how many, each with its own tp x pp cards")
+    group.add_argument("--ray-address", metavar="ADDRESS", help="a cluster's HOST:PORT or auto; by default a local Ray")
+
     add_config_arguments(parser.add_argument_group("requests"), kind=ServerConfig)
     lmdeploy_flags.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     # FastAPI takes long to import, and no other command needs it.
+    from turbo.serve.announce import announce
     from turbo.serve.app import Access
     from turbo.serve.connection import reserve_port
-    from turbo.serve.server import serve
-    from turbo.serve.service import Service
+    from turbo.serve.process import Entrance, serve_engine, serve_replicas
+    from turbo.serve.recipe import Recipe
 
     # All that can be wrong with the command is found before the model loads.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
@@ -85,36 +82,23 @@ def run(args: argparse.Namespace) -> None:
     access = Access(_keys(args.api_keys), origins, args.allow_methods, args.allow_headers, args.allow_credentials)
     tls = _tls() if args.ssl else None
     host = args.server_name if args.server_name is not None else "0.0.0.0" if args.api_server else "127.0.0.1"
-    name = config.model_name or args.model
+    recipe = Recipe(args.model, config.model_name or args.model, engine_settings, template, config, sampling)
 
     with reserve_port(host, args.server_port) as listener:
         if not access.keys and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             logger.warning("anyone who can reach %s may use the model: there is no --api-keys", host)
-
-        async def main(engine: Engine) -> None:
-            defaults = recommended_sampling(engine._runtime.generation_defaults if sampling is None else sampling)
-            announce = functools.partial(_announce, name, _url(listener, args.ssl), args.proxy_url)
-            service = Service(engine, config, name, defaults)
-            _take_over_process(service.stop)
-            await serve(service, access, listener, tls, announce)
-
-        with Engine._with_template(args.model, engine_settings, template) as engine:
-            chosen = engine._runtime.plan.session_len
-            if engine_settings.session_len is None and chosen == engine._runtime.spec.context:  # else the plan warns
-                print(f"turbo: session_len is {chosen}: the model's whole context fits in memory", file=sys.stderr)
-            try:
-                asyncio.run(main(engine))
-            except DeviceError as fault:
-                print(f"turbo: error: {fault}", file=sys.stderr, flush=True)
-                os._exit(1)  # an orderly exit would wait for the device
+        ready = functools.partial(announce, recipe.name, listener, secure=args.ssl, proxy=args.proxy_url)
+        entrance = Entrance(listener, tls, access, ready)
+        if args.replicas or args.ray_address is not None:
+            serve_replicas(recipe, entrance, args.replicas or 1, args.ray_address)
+        else:
+            serve_engine(recipe, entrance)
 
 
-def _take_over_process(stop: Callable[[], None]) -> None:
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop)
-    # The loop gives up the GIL at each write, and would wait 5 ms for a thread that renders a template to hand it back.
-    sys.setswitchinterval(0.0005)
-    gc.freeze()  # collections pause every stream, so they skip what is here to stay
+def _replicas(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= MAX_REPLICAS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count from 1 to {MAX_REPLICAS}")
+    return int(text)
 
 
 def _port(text: str) -> int:
@@ -148,25 +132,3 @@ def _tls() -> ssl.SSLContext:
     except OSError as cause:
         raise Error(f"cannot use SSL_CERTFILE={certificate} with SSL_KEYFILE={key or ''}: {cause}") from None
     return context
-
-
-def _url(listener: socket.socket, secure: bool) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"{'https' if secure else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
-
-
-async def _announce(name: str, url: str, proxy: str | None) -> None:
-    print(f"turbo: serving {name} at {url}", file=sys.stderr, flush=True)
-    if proxy:
-        await asyncio.to_thread(_register, name, url, proxy)
-
-
-def _register(name: str, url: str, proxy: str) -> None:
-    node = {"url": url, "status": {"models": [name], "role": 1}}  # 1 does both prefill and decode
-    try:
-        request = urllib.request.Request(
-            proxy.rstrip("/") + "/nodes/add", json.dumps(node).encode(), {"content-type": "application/json"}
-        )
-        urllib.request.urlopen(request, timeout=10).close()
-    except (OSError, ValueError, http.client.HTTPException) as cause:
-        logger.error("cannot register with the proxy at %s: %s", proxy, cause)

@@ -61,12 +61,12 @@ def cannot_listen(host: str, port: int, cause: Exception) -> Error:
     return Error(f"cannot listen on port {port} of {host}: {getattr(cause, 'strerror', None) or cause}")
 
 
-def allow_connections(wanted: int) -> int:
+def allow_connections(wanted: int, sockets_each: int = 1) -> int:
     """Raises the process's limit on open files as far as they need, and returns how many connections it allows."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    soft = max(soft, min(wanted + _SPARE_DESCRIPTORS, hard))
+    soft = max(soft, min(wanted * sockets_each + _SPARE_DESCRIPTORS, hard))
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-    allowed = min(wanted, max(soft - _SPARE_DESCRIPTORS, soft // 4))
+    allowed = min(wanted, max(soft - _SPARE_DESCRIPTORS, soft // 4) // sockets_each)
     if allowed < wanted:
         logger.warning("--max-connections is lowered to %d, since `ulimit -Hn` is %d", allowed, hard)
     return allowed

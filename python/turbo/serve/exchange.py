@@ -1,7 +1,7 @@
 """A request from its admission to its last byte, or to the moment its client leaves."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -23,6 +23,18 @@ _STREAM_HEADERS = [
 _FEW_TOKENS = 4096  # take a few milliseconds to write
 
 
+async def until_client_leaves(answer: Coroutine[Any, Any, None], receive: Receive) -> None:
+    """For a request whose body has been read, so that only a disconnect can come."""
+    answering, leaving = asyncio.create_task(answer), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if answering.done():
+            answering.result()
+    finally:
+        answering.cancel()
+        leaving.cancel()
+
+
 class Work(NamedTuple):
     admit: Callable[[], AbstractContextManager[Generation]]  # takes a place in the queue, or raises
     prepare: Callable[[], Awaitable[list[Job]]]  # checks and tokenises, or raises
@@ -39,15 +51,9 @@ class Exchange(starlette.responses.Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._work.admit() as generation:
-            answering = asyncio.create_task(self._answer(generation, scope, receive, send))
-            leaving = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can come
             try:
-                await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-                if answering.done():
-                    answering.result()
+                await until_client_leaves(self._answer(generation, scope, receive, send), receive)
             finally:
-                answering.cancel()
-                leaving.cancel()
                 generation.abort()
                 await generation.wait()
                 scope["state"]["summary"] = generation.summary()

@@ -3,19 +3,22 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import logging
+import signal
 import socket
 import ssl
+import sys
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, cast
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from turbo.errors import DeviceError
-from turbo.serve.app import Access, make_app
 from turbo.serve.connection import Connection, allow_connections, listen
 from turbo.serve.errors import ApiError
-from turbo.serve.service import Service
+from turbo.serve.host import Host
 from turbo.serve.settings import IDLE_CONNECTION_SECONDS, MAX_HEADER_BYTES
 
 logger = logging.getLogger(__name__)
@@ -30,41 +33,52 @@ class _Uvicorn(uvicorn.Server):
 
 
 async def serve(
-    service: Service,
-    access: Access,
+    host: Host,
+    app: ASGIApp,
     listener: socket.socket,
     tls: ssl.SSLContext | None,
     announce: Callable[[], Awaitable[None]],
 ) -> None:
-    """Returns once the service has been stopped. Raises DeviceError if the engine has faulted."""
-    server = _Uvicorn(_uvicorn_config(service, access, tls))
+    """Returns once the host has been stopped. Raises DeviceError if it has faulted."""
+    server = _Uvicorn(_uvicorn_config(host, app, tls))
     listen(listener)
     serving = asyncio.create_task(server.serve([listener]))
     announcing = asyncio.ensure_future(announce())
     try:
-        await _until(lambda: service.stopping or serving.done() or service.fault())
-        service.stopping = True
+        await until(lambda: host.stopping or serving.done() or host.fault())
+        host.stopping = True
         server.should_exit = True
-        logger.info("stopping: open requests have %g s to finish", service.config.shutdown_timeout)
-        await _until(lambda: service.hurried or serving.done() or service.fault(), service.config.shutdown_timeout)
+        logger.info("stopping: open requests have %g s to finish", host.config.shutdown_timeout)
+        await until(lambda: host.hurried or serving.done() or host.fault(), host.config.shutdown_timeout)
 
-        service.fail_all(ApiError(503, service.fault() or "the server shut down before the reply was finished"))
-        await _until(serving.done, _LAST_WORDS_SECONDS)
+        host.fail_all(ApiError(503, host.fault() or "the server shut down before the reply was finished"))
+        await until(serving.done, _LAST_WORDS_SECONDS)
         for connection in list(server.server_state.connections):
             connection.transport.abort()
         await serving
     finally:
         announcing.cancel()
-        service.close()
-    if fault := service.fault():
+    if fault := host.fault():
         raise DeviceError(f"the engine has stopped after a fault: {fault}")
 
 
-def _uvicorn_config(service: Service, access: Access, tls: ssl.SSLContext | None) -> uvicorn.Config:
-    most = allow_connections(service.config.max_connections)
-    connection = functools.partial(Connection, most=most, request_timeout=service.config.request_timeout)
+def stop_on_signals(host: Host) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, host.stop)
+
+
+def tune_process() -> None:
+    """For a process that does nothing but serve, once all is loaded."""
+    # The loop gives up the GIL at each write, and would wait 5 ms for a thread that renders a template to hand it back.
+    sys.setswitchinterval(0.0005)
+    gc.freeze()  # collections pause every stream, so they skip what is here to stay
+
+
+def _uvicorn_config(host: Host, app: ASGIApp, tls: ssl.SSLContext | None) -> uvicorn.Config:
+    most = allow_connections(host.config.max_connections, host.sockets_per_client)
+    connection = functools.partial(Connection, most=most, request_timeout=host.config.request_timeout)
     config = uvicorn.Config(
-        make_app(service, access),
+        app,
         http=cast(Any, connection),
         ws="none",
         lifespan="off",
@@ -81,7 +95,7 @@ def _uvicorn_config(service: Service, access: Access, tls: ssl.SSLContext | None
     return config
 
 
-async def _until(condition: Callable[[], object], seconds: float = float("inf")) -> None:
+async def until(condition: Callable[[], object], seconds: float = float("inf")) -> None:
     loop = asyncio.get_running_loop()
     deadline = loop.time() + seconds
     while not condition() and loop.time() < deadline:

@@ -18,40 +18,35 @@ from turbo.engine import Engine
 from turbo.errors import PromptTooLongError, RequestError
 from turbo.serve.budget import Budget
 from turbo.serve.call import Call, Writer
-from turbo.serve.errors import ApiError, naming_field, overloaded
+from turbo.serve.errors import ApiError, naming_field
 from turbo.serve.exchange import Exchange, Work
 from turbo.serve.generation import Generation
+from turbo.serve.host import Host
 from turbo.serve.metrics import Metrics
 from turbo.serve.scoring import Score, Scoring
-from turbo.serve.settings import MAX_ENCODED_TOKENS, ServerConfig
+from turbo.serve.settings import LARGE_BODY_BYTES, MAX_ENCODED_TOKENS, ServerConfig
 from turbo.text.prompt import Prompt, PromptOptions, read_prompt
 from turbo.vl.album import Album
 from turbo.vl.limits import Guard
 
 _T = TypeVar("_T")
 
-_LARGE_BYTES = 64 << 10
 _LARGE_PIXELS = 1 << 24  # more than a phone's usual photograph
 
 
-class Service:
-    """Belongs to the event loop on which it was made."""
-
+class Service(Host):
     def __init__(self, engine: Engine, config: ServerConfig, name: str, defaults: Mapping[str, Any]) -> None:
         """`defaults` are fields of GenerationConfig, for requests that leave them out."""
+        super().__init__(config)
         self.engine = engine
-        self.config = config
         self.name = name
         self.tokenizer = engine._runtime.tokenizer
         self.session_len = engine._runtime.plan.session_len
-        self.stopping = False  # it takes no more requests
-        self.hurried = False  # and does not wait for those that are open
 
-        most_bytes, most_waiting = byte_count(config.max_queued_bytes), config.max_queued_requests
-        self.bodies = Budget(most_bytes, f"open requests would hold over {most_bytes} bytes (--max-queued-bytes)")
-        running = min(engine._runtime.plan.max_batch_size, config.max_concurrent_requests or 2**31)
+        most_waiting = config.max_queued_requests
+        self.batch = min(engine._runtime.plan.max_batch_size, config.max_concurrent_requests or 2**31)
         self._replies = Budget(
-            running + most_waiting, f"over {most_waiting} requests would be waiting (--max-queued-requests)"
+            self.batch + most_waiting, f"over {most_waiting} requests would be waiting (--max-queued-requests)"
         )
         self.guard = Guard(config.allowed_media_domains, byte_count(config.max_queued_image_bytes))
         self.metrics = Metrics(name, engine, lambda: self._replies.used)
@@ -134,10 +129,6 @@ class Service:
             generation.abort()
         return len(chosen)
 
-    def stop(self) -> None:
-        """A second call ends the open requests."""
-        self.hurried, self.stopping = self.stopping, True
-
     def fail_all(self, error: ApiError) -> None:
         for generation in self._generations:
             generation.fail(error)
@@ -159,10 +150,7 @@ class Service:
     def _admit(
         self, replies: int, size: int, session_id: int | None, kind: Callable[..., Generation] = Generation
     ) -> Iterator[Generation]:
-        if self.stopping:
-            raise overloaded("the server is shutting down")
-        if session_id is not None and session_id in self._generations.values():
-            raise ApiError(409, f"session_id {session_id} is in use by another request", param="session_id")
+        self._check_admission(session_id, self._generations.values())
         with self._replies.holding(replies), self.bodies.holding(size):
             generation = kind(self._inbox, self._gate, self.metrics)
             self._generations[generation] = session_id
@@ -175,7 +163,7 @@ class Service:
         if album and album.sizes:
             pixels = sum(width * height for width, height in album.sizes)
             return self._large_image_work if pixels >= _LARGE_PIXELS else self._image_work
-        return self._large_work if size >= _LARGE_BYTES else self._grammar_work if guided else self._small_work
+        return self._large_work if size >= LARGE_BODY_BYTES else self._grammar_work if guided else self._small_work
 
     async def _open_images(self, request: Request, call: Call, album: Album) -> None:
         """Fetches and measures them. No thread waits for a download."""

@@ -8,6 +8,7 @@ from turbo._fields import INT_MAX, Checked, option
 from turbo.vl.limits import host_name
 
 # Far above real use, so they have no flags.
+MAX_REPLICAS = 1024
 MAX_N = 128
 MAX_PROMPTS = 1024
 MAX_STOPS = 64
@@ -21,6 +22,8 @@ MAX_ENCODED_TOKENS = 2**20  # where no context bounds them: a tokenizer needs hu
 MAX_LOGITS_BYTES = 4 << 30
 MAX_HEADER_BYTES = 64 << 10
 MAX_HELD_TOKENS = 2**20  # of one request's answer, waiting to be sent; each logprob counts as one more
+
+LARGE_BODY_BYTES = 64 << 10  # from here on, reading one takes long enough to hold up others
 
 KEEP_ALIVE_SECONDS = 5
 IDLE_CONNECTION_SECONDS = 75  # longer than clients' pools keep one, so that none sends into a closing connection

@@ -19,7 +19,7 @@ from support.checkpoints import END_OF_TURN
 from support.engines import wait_until
 
 from turbo._request import Order
-from turbo.serve.app import Access
+from turbo.serve.app import Access, make_app
 from turbo.serve.connection import reserve_port
 from turbo.serve.server import serve
 from turbo.serve.service import Service
@@ -47,12 +47,15 @@ class Client(httpx.Client):
         lines = [line.removeprefix("data: ") for line in response.text.splitlines() if line.startswith("data: ")]
         return [json.loads(line) for line in lines if line != "[DONE]"]
 
+    def samples(self):
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        return [sample for family in families for sample in family.samples]
+
     def metrics(self):
         """Each sample by name, summed over its labels."""
         totals = {}
-        for family in text_string_to_metric_families(self.get("/metrics").text):
-            for sample in family.samples:
-                totals[sample.name] = totals.get(sample.name, 0) + sample.value
+        for sample in self.samples():
+            totals[sample.name] = totals.get(sample.name, 0) + sample.value
         return totals
 
     def wait_until_idle(self):
@@ -71,7 +74,8 @@ def serving(engine, *, keys=(), origins=(), defaults=None, **config):
         async def announce():
             services.append(service)
 
-        await serve(service, Access(keys, origins), listener, None, announce)
+        with contextlib.closing(service):
+            await serve(service, make_app(service, Access(keys, origins)), listener, None, announce)
 
     with reserve_port("127.0.0.1", 0) as listener, Client(f"http://127.0.0.1:{listener.getsockname()[1]}") as client:
         thread = threading.Thread(target=asyncio.run, args=[main(listener)], daemon=True)
@@ -146,11 +150,12 @@ def endless(path="/v1/completions", **fields):
     return path, {**prompt, "ignore_eos": True, "temperature": 0, **fields}
 
 
-def send_raw(client, path, body):
+def send_raw(client, path, body, headers=()):
     """Sends a request on a connection of its own, and returns the socket with nothing read."""
     data = json.dumps(body).encode()
     connection = socket.create_connection(client.address, timeout=60)
-    head = f"POST {path} HTTP/1.1\r\nhost: x\r\ncontent-type: application/json\r\ncontent-length: {len(data)}\r\n\r\n"
+    headers = {"host": "x", "content-type": "application/json", "content-length": len(data), **dict(headers)}
+    head = "\r\n".join([f"POST {path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", ""])
     connection.sendall(head.encode() + data)
     return connection
 

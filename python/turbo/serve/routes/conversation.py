@@ -94,12 +94,9 @@ class Conversation:
 
     def instruct(self, content: str | list[str]) -> None:
         """A system message, as a string or as the texts of its blocks."""
-        if isinstance(content, list):
-            content = paragraphs([text for text in content if not text.startswith(_BILLING_HEADER)])
-        elif content.startswith(_BILLING_HEADER):  # a gateway has joined the blocks
-            content = content.partition("\n")[2].lstrip("\n")
-        if content:
-            self.say("system", content)
+        blocks = content if isinstance(content, list) else [content]
+        if text := paragraphs([without_billing_header(block) for block in blocks]):
+            self.say("system", text)
 
     def say(self, role: str, text: str) -> None:
         self._turn(role).texts.append(text)
@@ -146,6 +143,11 @@ def choose_function(name: str) -> dict[str, Any]:
 
 def schema_format(schema: dict[str, Any]) -> dict[str, Any]:
     return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+
+
+def without_billing_header(text: str) -> str:
+    """It is a block of its own, unless a gateway has joined the blocks."""
+    return text.partition("\n")[2].lstrip("\n") if text.startswith(_BILLING_HEADER) else text
 
 
 def paragraphs(texts: Sequence[str]) -> str:

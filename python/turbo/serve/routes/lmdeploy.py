@@ -109,9 +109,7 @@ async def abort_request(body: AbortRequest, service: TheService) -> Answer:
 
 @router.get("/terminate")
 async def terminate(service: TheService) -> Answer:
-    if not service.config.allow_terminate_by_client:
-        raise ApiError(400, "a client cannot stop the server unless it has --allow-terminate-by-client")
-    service.stop()
+    service.terminate()
     return Answer()
 
 

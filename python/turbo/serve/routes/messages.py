@@ -88,7 +88,7 @@ class _MessageWriter(BlockWriter):
         return self.encode([delta, {"type": "message_stop"}])
 
     def fail(self, error: ApiError) -> bytes:
-        return self.encode([{"type": "error", "error": error.anthropic()["error"]}])
+        return failure(error)
 
     def _stop(self) -> dict[str, Any]:
         reply = self.latest
@@ -110,6 +110,11 @@ class _MessageWriter(BlockWriter):
             "output_tokens": reply.generate_token_len,
             "output_tokens_details": {"thinking_tokens": reply.reasoning_token_len},
         }
+
+
+def failure(error: ApiError) -> bytes:
+    """A stream's last event."""
+    return wire.event({"type": "error", "error": error.anthropic()["error"]}, "error")
 
 
 def _content(block: Block) -> dict[str, Any]:

@@ -95,8 +95,7 @@ class _ResponseWriter(BlockWriter):
         return self._announce(body["status"], body)
 
     def fail(self, error: ApiError) -> bytes:
-        failure = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": error.message}
-        return self._announce("failed", {**self.body(), "status": "failed", "error": failure})
+        return self._announce("failed", failed(self.body(), error))
 
     def _announce(self, state: str, body: dict[str, Any]) -> bytes:
         return self.encode([{"type": f"response.{state}", "response": body}])
@@ -138,6 +137,11 @@ class _ResponseWriter(BlockWriter):
             "output_tokens_details": {"reasoning_tokens": reply.reasoning_token_len},
             "total_tokens": reply.input_token_len + reply.generate_token_len,
         }
+
+
+def failed(response: dict[str, Any], error: ApiError) -> dict[str, Any]:
+    code = "server_error" if error.status >= 500 else "invalid_prompt"
+    return {**response, "status": "failed", "error": {"code": code, "message": error.message}}
 
 
 def _part(block: Block) -> dict[str, Any]:

@@ -39,12 +39,21 @@ class Tuned(Body):
     include_stop_str_in_output: bool | None = None
 
 
-class Sampled(Tuned):
-    stream_options: StreamOptions = StreamOptions()
+class Multiple(Body):
+    """Those that the front of several replicas reads too."""
+
     n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
+    session_id: int = -1
+
+    @property
+    def session(self) -> int | None:
+        return None if self.session_id == -1 else self.session_id
+
+
+class Sampled(Multiple, Tuned):
+    stream_options: StreamOptions = StreamOptions()
     max_completion_tokens: TokenCount | None = None
     max_tokens: TokenCount | None = None
-    session_id: int = -1
 
     # More of GenerationConfig's.
     logit_bias: dict[str, Any] | None = None
@@ -52,10 +61,6 @@ class Sampled(Tuned):
     min_new_tokens: Annotated[int, Field(ge=0, le=2**63)] | None = None
     stop_token_ids: TokenIds | None = None
     spaces_between_special_tokens: bool | None = None
-
-    @property
-    def session(self) -> int | None:
-        return None if self.session_id == -1 else self.session_id
 
     def call(self, prompt: Prompt, options: PromptOptions, logprobs: int | None) -> Call:
         fields = {name: getattr(self, name) for name in _SAME_NAMES}

@@ -8,6 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import Response
 
 from turbo.serve.errors import ApiError
+from turbo.serve.host import SHUTTING_DOWN
 from turbo.serve.service import Service, TheService
 from turbo.serve.wire import json_response
 
@@ -33,7 +34,7 @@ async def model(name: str, service: TheService) -> Response:
 @router.get("/health")
 async def health(service: TheService) -> Response:
     """200 while the forward loop runs and requests are taken, however many wait. Otherwise 503."""
-    problem = service.fault() or (service.stopping and "the server is shutting down")
+    problem = service.fault() or (service.stopping and SHUTTING_DOWN)
     if problem:
         return json_response({"status": "unhealthy", "message": problem}, 503)
     now = service.engine.stats()
