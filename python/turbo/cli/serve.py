@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
     # FastAPI takes long to import, and no other command needs it.
     from turbo.serve.announce import announce
     from turbo.serve.app import Access
-    from turbo.serve.connection import reserve_port
+    from turbo.serve.listener import reserve_port
     from turbo.serve.process import Entrance, serve_engine, serve_replicas
     from turbo.serve.recipe import Recipe
 

@@ -1,64 +1,21 @@
-"""The listening socket, and the limits on connections that uvicorn lacks."""
+"""The limits on connections that uvicorn lacks."""
 
 import asyncio
-import contextlib
-import errno
 import logging
 import resource
-import socket
 from http import HTTPStatus
 from typing import Any
 
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from turbo.errors import Error
 from turbo.serve import wire
 from turbo.serve.errors import ApiError, overloaded
-from turbo.serve.settings import DEAD_CLIENT_SECONDS
 
 logger = logging.getLogger(__name__)
 
 _SPARE_CONNECTIONS = 128  # over the limit, that are told so. Any more are dropped.
 _SPARE_DESCRIPTORS = _SPARE_CONNECTIONS + 256
-
-
-def reserve_port(host: str, port: int) -> socket.socket:
-    """Binds without listening, so that clients are refused while the model loads, as is a second server."""
-    try:
-        addresses = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
-        family, kind, protocol, _, address = min(addresses, key=lambda entry: entry[0] != socket.AF_INET)
-        with contextlib.ExitStack() as on_failure:
-            listener = on_failure.enter_context(socket.socket(family, kind, protocol))
-            try:
-                listener.bind(address)
-            except OSError:  # only now, since two sockets that both allow reuse can bind one port
-                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                listener.bind(address)
-            on_failure.pop_all()
-    except (OSError, UnicodeError) as cause:
-        raise cannot_listen(host, port, cause) from None
-    return listener
-
-
-def listen(listener: socket.socket) -> None:
-    """Connections inherit these options."""
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
-    with contextlib.suppress(OSError):  # some sandboxes lack it
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * DEAD_CLIENT_SECONDS)
-    try:
-        listener.listen()
-    except OSError as cause:
-        host, port = listener.getsockname()[:2]
-        raise cannot_listen(host, port, cause) from None
-
-
-def cannot_listen(host: str, port: int, cause: Exception) -> Error:
-    if isinstance(cause, OSError) and cause.errno == errno.EADDRINUSE:
-        return Error(f"port {port} of {host} is already in use: stop what holds it, or choose another --server-port")
-    return Error(f"cannot listen on port {port} of {host}: {getattr(cause, 'strerror', None) or cause}")
 
 
 def allow_connections(wanted: int, sockets_each: int = 1) -> int:

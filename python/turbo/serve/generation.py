@@ -26,7 +26,7 @@ class Generation:
         self.changed = asyncio.Event()
 
     def start(self, jobs: Sequence[Job]) -> None:
-        self._meters = [self._metrics.meter(self._arrived, job.input_token_len) for job in jobs]
+        self._meters = [ReplyMeter(self._metrics, self._arrived, job.input_token_len) for job in jobs]
         self._task = asyncio.create_task(self._run(jobs))
         self._task.add_done_callback(self._finish)
         if self._stopped:

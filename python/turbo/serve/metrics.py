@@ -91,9 +91,6 @@ class Metrics:
         )
         self.hit_ratio = self._histogram("request_cache_hit_ratio", "Their share.", [i / 10 for i in range(11)])
 
-    def meter(self, arrived: float, input_tokens: int) -> "ReplyMeter":
-        return ReplyMeter(self, arrived, input_tokens)
-
     def refresh(self) -> None:
         """Before a scrape."""
         now = self._stats()

@@ -16,9 +16,10 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from turbo.errors import DeviceError
-from turbo.serve.connection import Connection, allow_connections, listen
+from turbo.serve.connection import Connection, allow_connections
 from turbo.serve.errors import ApiError
 from turbo.serve.host import Host
+from turbo.serve.listener import listen
 from turbo.serve.settings import IDLE_CONNECTION_SECONDS, MAX_HEADER_BYTES
 
 logger = logging.getLogger(__name__)

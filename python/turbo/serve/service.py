@@ -1,16 +1,15 @@
-"""The engine as the routes see it: its defaults, its queue, and the threads that keep slow work off the event loop."""
+"""The engine as the routes see it: its defaults and its queue."""
 
 import asyncio
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 from starlette.responses import Response
 
-from turbo._fields import byte_count, shown
+from turbo._fields import INT_MAX, byte_count, shown
 from turbo._inbox import LoopInbox
 from turbo._request import Job, Order
 from turbo.config import GenerationConfig
@@ -24,14 +23,13 @@ from turbo.serve.generation import Generation
 from turbo.serve.host import Host
 from turbo.serve.metrics import Metrics
 from turbo.serve.scoring import Score, Scoring
-from turbo.serve.settings import LARGE_BODY_BYTES, MAX_ENCODED_TOKENS, ServerConfig
+from turbo.serve.settings import MAX_ENCODED_TOKENS, ServerConfig
+from turbo.serve.threads import Threads
 from turbo.text.prompt import Prompt, PromptOptions, read_prompt
 from turbo.vl.album import Album
 from turbo.vl.limits import Guard
 
 _T = TypeVar("_T")
-
-_LARGE_PIXELS = 1 << 24  # more than a phone's usual photograph
 
 
 class Service(Host):
@@ -43,8 +41,8 @@ class Service(Host):
         self.tokenizer = engine._runtime.tokenizer
         self.session_len = engine._runtime.plan.session_len
 
-        most_waiting = config.max_queued_requests
-        self.batch = min(engine._runtime.plan.max_batch_size, config.max_concurrent_requests or 2**31)
+        most_running, most_waiting = config.max_concurrent_requests or INT_MAX, config.max_queued_requests
+        self.batch = min(engine._runtime.plan.max_batch_size, most_running)
         self._replies = Budget(
             self.batch + most_waiting, f"over {most_waiting} requests would be waiting (--max-queued-requests)"
         )
@@ -53,15 +51,10 @@ class Service(Host):
 
         self._defaults = {**defaults, "do_sample": True}
         self._inbox = LoopInbox(engine._runtime, asyncio.get_running_loop())
-        self._gate = asyncio.Semaphore(config.max_concurrent_requests or 2**31)
+        self._gate = asyncio.Semaphore(most_running)
         self._scoring_turn = asyncio.Lock()
         self._generations: dict[Generation, int | None] = {}  # and the session_id of each
-        # Large prompts have threads of their own, so that small ones never wait behind them.
-        self._small_work = ThreadPoolExecutor(8, "turbo prompts")
-        self._large_work = ThreadPoolExecutor(2, "turbo large prompts")
-        self._grammar_work = ThreadPoolExecutor(4, "turbo grammars")  # a short one too may take seconds
-        self._image_work = ThreadPoolExecutor(4, "turbo images")
-        self._large_image_work = ThreadPoolExecutor(2, "turbo large images")  # each may take a gigabyte to decode
+        self._threads = Threads()
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.name):
@@ -82,9 +75,9 @@ class Service(Host):
             for call in calls:
                 fields = self._fields(call)
                 with _naming_fields(call, *fields):
-                    order = await _run(self._threads(size, album), self._order, call, fields, album)
-                    threads = self._threads(size, album, guided=bool(order.grammar))
-                    jobs += await _run(threads, order.jobs, len(jobs), call.n)
+                    order = await self._threads.for_prompt(size, album).run(self._order, call, fields, album)
+                    pool = self._threads.for_prompt(size, album, guided=bool(order.grammar))
+                    jobs += await pool.run(order.jobs, len(jobs), call.n)
             return jobs
 
         @contextlib.contextmanager
@@ -116,11 +109,11 @@ class Service(Host):
 
     async def offload(self, request: Request, function: Callable[..., _T], *arguments: Any) -> _T:
         """Runs work that grows with the request on another thread."""
-        return await _run(self._threads(request.state.body_bytes), function, *arguments)
+        return await self._threads.for_prompt(request.state.body_bytes).run(function, *arguments)
 
     async def offload_slow(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """The same, for work that is slow however small the request."""
-        return await _run(self._large_work, function, *arguments)
+        return await self._threads.large.run(function, *arguments)
 
     def abort(self, session_id: int | None = None) -> int:
         """Ends that session's request, or all, with `finish_reason="abort"`. Returns how many there were."""
@@ -137,14 +130,7 @@ class Service(Host):
         return self.engine._runtime.stats().fault
 
     def close(self) -> None:
-        for threads in (
-            self._small_work,
-            self._large_work,
-            self._grammar_work,
-            self._image_work,
-            self._large_image_work,
-        ):
-            threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.close()
 
     @contextlib.contextmanager
     def _admit(
@@ -159,12 +145,6 @@ class Service(Host):
             finally:
                 del self._generations[generation]
 
-    def _threads(self, size: int, album: Album | None = None, *, guided: bool = False) -> ThreadPoolExecutor:
-        if album and album.sizes:
-            pixels = sum(width * height for width, height in album.sizes)
-            return self._large_image_work if pixels >= _LARGE_PIXELS else self._image_work
-        return self._large_work if size >= LARGE_BODY_BYTES else self._grammar_work if guided else self._small_work
-
     async def _open_images(self, request: Request, call: Call, album: Album) -> None:
         """Fetches and measures them. No thread waits for a download."""
         if not self.engine._runtime.intake.settings:  # the job refuses any
@@ -174,7 +154,7 @@ class Service(Host):
             if download:
                 await asyncio.wrap_future(download)
             if album.attachments:
-                await _run(self._image_work, album.lay_out, album.attachments)
+                await self._threads.images.run(album.lay_out, album.attachments)
 
     def _fields(self, call: Call) -> dict[str, Any]:
         fields = self._defaults | {name: value for name, value in call.fields.items() if value is not None}
@@ -193,10 +173,6 @@ class Service(Host):
             defaults.pop("enable_thinking", None)
             defaults.pop("reasoning_effort", None)
         return call.options._replace(chat_template_kwargs={**defaults, **(call.options.chat_template_kwargs or {})})
-
-
-async def _run(threads: ThreadPoolExecutor, function: Callable[..., _T], *arguments: Any) -> _T:
-    return await asyncio.get_running_loop().run_in_executor(threads, function, *arguments)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from support.hybrids import write_hybrid
 from support.servers import command, endless, read_raw, send_raw
 
 from turbo.cli import _parser, main, serve
-from turbo.serve.connection import reserve_port
+from turbo.serve.listener import reserve_port
 
 SMALL = ("--device", "cpu", "--threads", "1", "--cache-tokens", "131072")
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -224,6 +224,6 @@ def test_only_api_server_asks_for_every_address_and_warns_of_it(monkeypatch, cap
 
     asked = []
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr("turbo.serve.connection.reserve_port", lambda *address: asked.append(address) or Unbound())
+    monkeypatch.setattr("turbo.serve.listener.reserve_port", lambda *address: asked.append(address) or Unbound())
     assert main(["serve", *mode, "./no-such-model"]) == 1
     assert (asked, "no --api-keys" in caplog.text) == ([(host, 23333)], bool(mode))

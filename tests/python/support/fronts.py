@@ -11,7 +11,7 @@ from support.engines import wait_until
 from support.servers import Client
 
 from turbo.serve.app import Access, behind_door
-from turbo.serve.connection import reserve_port
+from turbo.serve.listener import reserve_port
 from turbo.serve.replicas.fleet import Post, watched_fleet
 from turbo.serve.replicas.front import Front
 from turbo.serve.server import serve, until

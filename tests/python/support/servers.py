@@ -20,7 +20,7 @@ from support.engines import wait_until
 
 from turbo._request import Order
 from turbo.serve.app import Access, make_app
-from turbo.serve.connection import reserve_port
+from turbo.serve.listener import reserve_port
 from turbo.serve.server import serve
 from turbo.serve.service import Service
 from turbo.serve.settings import ServerConfig

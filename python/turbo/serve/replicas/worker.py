@@ -14,7 +14,7 @@ import ray
 from turbo.engine import Engine
 from turbo.errors import DeviceError, Error
 from turbo.serve.app import Access, make_app
-from turbo.serve.connection import reserve_port
+from turbo.serve.listener import reserve_port
 from turbo.serve.recipe import Recipe
 from turbo.serve.replicas.fleet import Post
 from turbo.serve.replicas.isolation import keep_replica_on

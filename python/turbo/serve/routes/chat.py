@@ -11,7 +11,8 @@ from turbo.serve import wire
 from turbo.serve.call import Items, TokenIds
 from turbo.serve.errors import invalid
 from turbo.serve.routes.choices import ChoicesWriter
-from turbo.serve.routes.sampling import Illustrated, chosen_logprobs, ranked
+from turbo.serve.routes.logprobs import chosen_logprobs, ranked
+from turbo.serve.routes.sampling import Illustrated
 from turbo.serve.service import Service, TheService
 from turbo.serve.settings import MAX_TOP_LOGPROBS
 from turbo.text.prompt import Prompt, PromptOptions

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from turbo._reply import Response
 from turbo.serve import wire
 from turbo.serve.errors import ApiError
-from turbo.serve.routes.sampling import Sampled, usage
+from turbo.serve.routes.sampling import Sampled
 
 
 class ChoicesWriter(abc.ABC):
@@ -33,7 +33,7 @@ class ChoicesWriter(abc.ABC):
         """For a whole reply or a piece, as the request has it. None if a piece has nothing to show."""
 
     def whole(self, replies: list[Response]) -> Any:
-        return {**self._head, "choices": [self.choice(reply) for reply in replies], "usage": usage(replies, self._n)}
+        return {**self._head, "choices": [self.choice(reply) for reply in replies], "usage": _usage(replies, self._n)}
 
     def begin(self, input_tokens: int) -> bytes:
         return b""
@@ -47,7 +47,7 @@ class ChoicesWriter(abc.ABC):
     def end(self) -> bytes:
         if not self._include_usage:
             return wire.DONE
-        totals = usage(sorted(self._last_pieces, key=lambda piece: piece.index), self._n)
+        totals = _usage(sorted(self._last_pieces, key=lambda piece: piece.index), self._n)
         return wire.event({**self._head, "choices": [], "usage": totals}) + wire.DONE
 
     def fail(self, error: ApiError) -> bytes:
@@ -55,3 +55,16 @@ class ChoicesWriter(abc.ABC):
 
     def chunk(self, choice: dict[str, Any]) -> bytes:
         return wire.event({**self._head, "choices": [choice], "usage": None})
+
+
+def _usage(replies: list[Response], n: int) -> dict[str, Any]:
+    """From each reply's last piece, in order. A prompt counts once, however many replies it has."""
+    prompt_tokens = sum(reply.input_token_len for reply in replies[::n])
+    completion_tokens = sum(reply.generate_token_len for reply in replies)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(reply.cached_tokens for reply in replies[::n])},
+        "completion_tokens_details": {"reasoning_tokens": sum(reply.reasoning_token_len for reply in replies)},
+    }

@@ -11,7 +11,8 @@ from turbo._reply import Response
 from turbo.serve.call import Items, TokenIds
 from turbo.serve.errors import invalid
 from turbo.serve.routes.choices import ChoicesWriter
-from turbo.serve.routes.sampling import Sampled, ranked
+from turbo.serve.routes.logprobs import ranked
+from turbo.serve.routes.sampling import Sampled
 from turbo.serve.service import Service, TheService
 from turbo.serve.settings import MAX_PROMPTS, MAX_TOP_LOGPROBS
 from turbo.text.detokenizer import Detokenizer

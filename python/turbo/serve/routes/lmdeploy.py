@@ -10,7 +10,8 @@ from turbo._reply import Response
 from turbo.serve import wire
 from turbo.serve.call import Body, Items, TokenCount, TokenIds
 from turbo.serve.errors import ApiError, invalid
-from turbo.serve.routes.sampling import Illustrated, chosen_logprobs, ranked
+from turbo.serve.routes.logprobs import chosen_logprobs, ranked
+from turbo.serve.routes.sampling import Illustrated
 from turbo.serve.service import Service, TheService
 from turbo.serve.settings import MAX_ENCODED_TEXTS, MAX_ENCODED_TOKENS, MAX_TOP_LOGPROBS
 from turbo.text.prompt import PromptOptions

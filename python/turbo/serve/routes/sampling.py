@@ -4,7 +4,6 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from turbo._reply import Response
 from turbo.config import MAX_IMAGES, GenerationConfig
 from turbo.serve.call import Body, Call, Stops, Temperature, TokenCount, TokenIds, TopK, TopP
 from turbo.serve.settings import MAX_N
@@ -85,26 +84,3 @@ class Illustrated(Sampled):
 
 
 _SAME_NAMES = [name for name in Sampled.model_fields if name in GenerationConfig.__dataclass_fields__ and name != "n"]
-
-
-def usage(replies: list[Response], n: int) -> dict[str, Any]:
-    """From each reply's last piece, in order. A prompt counts once, however many replies it has."""
-    prompt_tokens = sum(reply.input_token_len for reply in replies[::n])
-    completion_tokens = sum(reply.generate_token_len for reply in replies)
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": sum(reply.cached_tokens for reply in replies[::n])},
-        "completion_tokens_details": {"reasoning_tokens": sum(reply.reasoning_token_len for reply in replies)},
-    }
-
-
-def ranked(logprobs: dict[int, float], count: int) -> list[tuple[int, float]]:
-    """The `count` best tokens, best first."""
-    return sorted(logprobs.items(), key=lambda entry: -entry[1])[:count]
-
-
-def chosen_logprobs(reply: Response) -> list[tuple[float, int]]:
-    """LMDeploy's form."""
-    return [(row[token], token) for token, row in zip(reply.token_ids, reply.logprobs or (), strict=False)]
