@@ -291,7 +291,11 @@ class ChatTemplateConfig(Checked):
     def from_json(cls, file_or_string: str | os.PathLike[str]) -> "ChatTemplateConfig":
         """Reads a JSON file, or the JSON itself."""
         if not (isinstance(file_or_string, str) and file_or_string.lstrip().startswith("{")):
-            return cls(**files.read_json(file_or_string, Error))
+            values = files.read_json(file_or_string, Error)
+            try:
+                return cls(**values)
+            except Error as problem:
+                raise type(problem)(f"{file_or_string}: {problem}") from None
         try:
             return cls(**json.loads(file_or_string))
         except json.JSONDecodeError as problem:

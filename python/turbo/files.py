@@ -72,9 +72,23 @@ def read_json(path: str | os.PathLike[str], error: type[Error] = ModelError) -> 
     try:
         value = json.loads(text)
     except json.JSONDecodeError as cause:
-        raise error(f"{path}, line {cause.lineno}, column {cause.colno}: invalid JSON ({cause.msg})") from None
+        place = f"{path}, line {cause.lineno}, column {cause.colno}"
+        raise error(f"{place}: invalid JSON ({_usual_slip(text, cause.pos) or cause.msg})") from None
     except (RecursionError, ValueError) as cause:
         raise error(f"{path}: invalid JSON ({cause})") from None
     if not isinstance(value, dict):
         raise error(f"{path}: expected a JSON object, found {type(value).__name__}")
     return value
+
+
+def _usual_slip(text: str, position: int) -> str | None:
+    before, rest = text[:position].rstrip(), text[position:]
+    if before.endswith(",") and rest.startswith(("}", "]")):
+        return "it allows no trailing comma"
+    if before == "{" and rest.startswith(("%", "{", "#")):
+        return "this is a Jinja template: save it in the model's folder as chat_template.jinja"
+    if rest.startswith(("//", "/*", "#")):
+        return "it allows no comments"
+    if rest.startswith("```"):
+        return "remove the code fence"
+    return None

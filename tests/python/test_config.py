@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from turbo import ChatTemplateConfig, EngineConfig, Error, GenerationConfig, RequestError
+from turbo._sampling import recommended_sampling
 
 
 @pytest.mark.parametrize(
@@ -114,6 +115,17 @@ def test_a_chat_template_is_read_from_a_file_or_a_string(tmp_path):
     assert ChatTemplateConfig.from_json(config.to_json(file)) == config
     file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
     assert ChatTemplateConfig.from_json(str(file)) == config
+    file.write_text('{"remarks": ""}')
+    with pytest.raises(Error, match=r"template\.json: .*'remarks'"):
+        ChatTemplateConfig.from_json(file)
+
+
+def test_a_models_sampling_is_read_as_other_tools_write_it_and_a_bad_value_is_named(caplog):
+    assert recommended_sampling({"top_k": 20.0, "top_p": None, "temperature": 1}) == {"top_k": 20, "temperature": 1}
+    assert recommended_sampling({"top_k": -1}) == {"top_k": 0}
+    assert caplog.text == ""
+    assert recommended_sampling({"temperature": "0.6", "min_p": 0.1}) == {"min_p": 0.1}
+    assert "temperature is ignored" in caplog.text
 
 
 @pytest.mark.parametrize(("given", "cause"), [("{", "JSON"), ("absent.json", "missing"), ('{"usr": ""}', "'user'")])

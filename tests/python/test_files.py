@@ -17,6 +17,10 @@ def test_text_reads_alike_however_an_editor_saved_it(tmp_path, encoding, newline
     ("content", "message"),
     [
         (b'{\r\n"a": 1\r\n"b": 2}', "a.json, line 3, column 1: invalid JSON"),
+        (b'{"a": [1,\n]}', "a.json, line .*trailing comma"),
+        (b'// mine\n{"a": 1}', "a.json, line 1, .*no comments"),
+        (b'```json\n{"a": 1}\n```', "a.json, line 1, .*code fence"),
+        (b"{%- for message in messages %}", "a.json, line 1, .*as chat_template.jinja"),
         (b'{\n"a": "caf\xe9"}', "a.json, line 2: this is not UTF-8"),
         ("{}".encode("utf-16-le"), "a.json holds NUL bytes"),
         (b" \n", "a.json is empty"),
