@@ -1,4 +1,5 @@
 // A vision encoder's light ops. Each kernel has a block for each row, and is bound by memory.
+#include "turbo/backends/cuda/float4.cuh"
 #include "turbo/backends/cuda/kernels.h"
 #include "turbo/backends/cuda/reduce.cuh"
 
@@ -16,15 +17,6 @@ __device__ T* row_of(const Tensor& table, int64_t row, int element_bytes) {
 __device__ float4* floats(const Tensor& table, int64_t row = 0) { return row_of<float4>(table, row, sizeof(float)); }
 __device__ uint2* halves(const Tensor& table, int64_t row) { return row_of<uint2>(table, row, sizeof(half)); }
 
-__device__ float4 widened(uint2 bits) {
-  const float2 low = __half22float2(as_half2(bits.x)), high = __half22float2(as_half2(bits.y));
-  return {low.x, low.y, high.x, high.y};
-}
-__device__ uint2 narrowed(float4 x) { return {pack_halves(x.x, x.y), pack_halves(x.z, x.w)}; }
-
-__device__ float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
-__device__ float4 operator-(float4 a, float4 b) { return {a.x - b.x, a.y - b.y, a.z - b.z, a.w - b.w}; }
-__device__ float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 __device__ float4 all(float value) { return {value, value, value, value}; }
 
 // The mean of a row of `width`, from each thread's sums.

@@ -146,7 +146,7 @@ __global__ void __launch_bounds__(kThreads, 2) recur(const Layer layer, int widt
       for (int other = 0; other < kWarps; ++other) sum = sum + terms[other][lane];
       return token.decay * sum;
     };
-    const float4 delta = token.beta * (token.convolved[kValue][lane] + -1.0f * decayed_total(recalled[offset % 2]));
+    const float4 delta = token.beta * (token.convolved[kValue][lane] - decayed_total(recalled[offset % 2]));
     if (warp == offset) {
       const float overlap = warp_dot(query[lane], key[lane]);
       head.write_normalized(offset, decayed_total(read[offset % 2]) + overlap * delta, token.gain[lane]);

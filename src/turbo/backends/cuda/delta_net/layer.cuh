@@ -2,7 +2,7 @@
 // four of its dimensions. Lanes beyond a narrow head have zeros.
 #pragma once
 
-#include "turbo/backends/cuda/launch.cuh"
+#include "turbo/backends/cuda/float4.cuh"
 #include "turbo/ops/ops.h"
 
 namespace turbo::cuda::delta_net {
@@ -14,21 +14,11 @@ static_assert(kDim == 4 * kWarp);
 __device__ inline int lane_id() { return threadIdx.x % kWarp; }
 __device__ inline int warp_id() { return threadIdx.x / kWarp; }
 
-__device__ inline float4 operator*(float a, float4 b) { return {a * b.x, a * b.y, a * b.z, a * b.w}; }
-__device__ inline float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
-__device__ inline float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
-
 __device__ inline float warp_dot(float4 a, float4 b) { return warp_sum(a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w); }
 __device__ inline float4 of_unit_length(float4 x) { return rsqrtf(warp_dot(x, x) + kKeyNormEpsilon) * x; }
 
 __device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 __device__ inline float4 silu(float4 x) { return x * float4{sigmoid(x.x), sigmoid(x.y), sigmoid(x.z), sigmoid(x.w)}; }
-
-__device__ inline uint2 narrowed(float4 x) { return {pack_halves(x.x, x.y), pack_halves(x.z, x.w)}; }
-__device__ inline float4 widened(uint2 bits) {
-  const float2 low = __half22float2(as_half2(bits.x)), high = __half22float2(as_half2(bits.y));
-  return {low.x, low.y, high.x, high.y};
-}
 
 struct Layer {
   explicit Layer(const DeltaNet& op)
@@ -126,8 +116,8 @@ class Head {
 
   // The norm's weights times the token's gate.
   __device__ float4 gain(int offset) const {
-    if (!has(kValue)) return {};
-    return __ldg(layer_.norm + lane_id()) * silu(widened(four_halves(offset, shape_.gate(head_) + 4 * lane_id())));
+    const int lane = has(kValue) ? lane_id() : 0;  // the others' results are never written
+    return __ldg(layer_.norm + lane) * silu(widened(four_halves(offset, shape_.gate(head_) + 4 * lane)));
   }
 
   // `read` is what a query of unit length read from the state. It may lie far outside fp16 on either side.

@@ -29,19 +29,29 @@ constexpr float kValueScale = 0x1p-6f;
 // A stronger decay leaves nothing either, and would cost the sums of logarithms their precision.
 constexpr float kLeastLogDecay = -30;
 
-// An fp16 operand whose products run along Depth. Every card's fragments then load whole lines of it.
-template <int Rows, int Depth, int Padding = 0>
+// An fp16 operand whose products run along Depth, in pieces of eight. Eight lanes load together: on Volta one piece of
+// eight rows, and later four pieces of two rows. In global memory, those lie together too.
+template <int Rows, int Depth, bool Shared = false>
 struct Operand {
-  uint4 pieces[Depth / 8][Rows + Padding];
+  __device__ uint4& piece(unsigned row, unsigned index) { return pieces[place(row, index)]; }
+  __device__ const uint4& piece(unsigned row, unsigned index) const { return pieces[place(row, index)]; }
 
   template <class T>
   __device__ T& at(int row, int depth) {
-    return *reinterpret_cast<T*>(reinterpret_cast<half*>(&pieces[depth / 8][row]) + depth % 8);
+    return *reinterpret_cast<T*>(reinterpret_cast<half*>(&piece(row, depth / 8)) + depth % 8);
   }
+
+  __device__ static unsigned place(unsigned row, unsigned index) {
+    constexpr bool kByPiece = Shared || kArch == 70;
+    return kByPiece ? index * kPitch + row : index / 4 * 4 * Rows + row / 2 * 8 + index % 4 * 2 + row % 2;
+  }
+
+  static constexpr int kPitch = Shared ? Rows + 2 : Rows;  // the padding spreads a fragment over the banks
+  uint4 pieces[Depth / 8 * kPitch];
 };
 
 template <int Rows, int Depth>
-using SharedOperand = Operand<Rows, Depth, 2>;  // the padding spreads a fragment over the banks
+using SharedOperand = Operand<Rows, Depth, true>;
 
 // What `prepare` leaves of one chunk and value head.
 struct Chunk {
@@ -86,14 +96,16 @@ struct Round {
 // A warp's kTile rows of an operand, in registers.
 template <int Depth>
 struct Rows {
-  template <int Count, int Padding>
-  __device__ Rows(const Operand<Count, Depth, Padding>& operand, int first_row) {
+  template <int Count, bool Shared>
+  __device__ Rows(const Operand<Count, Depth, Shared>& operand, int first_row) {
+    // A lane's pieces lie as far apart as lane 0's, so one address serves them all.
+    const uint4* first = &operand.piece(first_row + MmaTile::a_row(lane_id(), 0), MmaTile::a_chunk(lane_id(), 0));
 #pragma unroll
     for (int step = 0; step < Depth / MmaTile::kDepth; ++step) {
 #pragma unroll
       for (int i = 0; i < MmaTile::kAChunks; ++i) {
-        const int piece = step * MmaTile::kDepth / 8 + MmaTile::a_chunk(lane_id(), i);
-        steps[step][i] = operand.pieces[piece][first_row + MmaTile::a_row(lane_id(), i)];
+        const int piece = step * MmaTile::kDepth / 8 + MmaTile::a_chunk(0, i);
+        steps[step][i] = first[operand.place(MmaTile::a_row(0, i), piece)];
       }
     }
   }
@@ -116,7 +128,7 @@ struct Tile {
         uint4 b[MmaTile::kBChunks];
 #pragma unroll
         for (int i = 0; i < MmaTile::kBChunks; ++i) {
-          b[i] = columns.pieces[step * MmaTile::kDepth / 8 + MmaTile::b_chunk(lane_id(), i)][column];
+          b[i] = columns.piece(column, step * MmaTile::kDepth / 8 + MmaTile::b_chunk(lane_id(), i));
         }
         MmaTile::multiply(sums[strip], rows.steps[step], b);
       }
@@ -207,11 +219,10 @@ __device__ void convolve(const Head& head, int first_offset, const Gates& gates,
       return uint4{pack_halves(x[0].*dim, x[1].*dim), pack_halves(x[2].*dim, x[3].*dim),
                    pack_halves(x[4].*dim, x[5].*dim), pack_halves(x[6].*dim, x[7].*dim)};
     };
-    uint4* pieces = &chunk.decayed_keys.pieces[warp_id()][4 * lane];
-    pieces[0] = piece(&float4::x);
-    pieces[1] = piece(&float4::y);
-    pieces[2] = piece(&float4::z);
-    pieces[3] = piece(&float4::w);
+    chunk.decayed_keys.piece(4 * lane, warp_id()) = piece(&float4::x);
+    chunk.decayed_keys.piece(4 * lane + 1, warp_id()) = piece(&float4::y);
+    chunk.decayed_keys.piece(4 * lane + 2, warp_id()) = piece(&float4::z);
+    chunk.decayed_keys.piece(4 * lane + 3, warp_id()) = piece(&float4::w);
   }
 }
 
@@ -246,7 +257,7 @@ __device__ void invert(const Triangle& a, const Gates& gates, Chunk& chunk) {
   for (int side = 0; side < 2; ++side) {
     const float* beta = gates.beta + side * kHalf + own;
     const auto pair = [&](int at) { return pack_halves(x[side][at] * beta[at], x[side][at + 1] * beta[at + 1]); };
-    chunk.mixers.pieces[(side * kHalf + own) / 8][row] = {pair(0), pair(2), pair(4), pair(6)};
+    chunk.mixers.piece(row, (side * kHalf + own) / 8) = {pair(0), pair(2), pair(4), pair(6)};
   }
 }
 
@@ -269,8 +280,8 @@ __global__ void __launch_bounds__(kThreads, 2) prepare(const Layer layer, const 
 
   if (blockIdx.x % layer.shape.group() == 0) {
     for (int i = threadIdx.x; i < kDim / 8 * 2 * kChunk; i += kThreads) {
-      const int piece = i / (2 * kChunk), row = i % (2 * kChunk);
-      chunk.keys_and_queries.pieces[piece][row] = shared.keys_and_queries.pieces[piece][row];
+      const int piece = i / (8 * kChunk) * 4 + i % 4, row = i / 4 % (2 * kChunk);
+      chunk.keys_and_queries.piece(row, piece) = shared.keys_and_queries.piece(row, piece);
     }
   }
   // Four warps multiply the keys by the keys, and four the queries.
@@ -399,10 +410,19 @@ __global__ void __launch_bounds__(kThreads, 4) finish(const Layer layer, const R
   if (tokens <= 0) return;
   const Chunk& chunk = round.chunk(blockIdx.y, blockIdx.x);
 
-#pragma unroll 2
-  for (int token = warp_id(); token < min(tokens, kChunk); token += kWarps) {
-    const float4 read = head.has(kValue) ? reinterpret_cast<const float4*>(chunk.values[token])[lane_id()] : float4{};
-    head.write_normalized(place.offset + token, 1 / kValueScale * read, head.gain(place.offset + token));
+  constexpr int kAtOnce = 4;  // so that their loads overlap
+#pragma unroll 1
+  for (int first = warp_id() * kAtOnce; first < min(tokens, kChunk); first += kWarps * kAtOnce) {
+    float4 reads[kAtOnce], gains[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      reads[i] = head.has(kValue) ? reinterpret_cast<const float4*>(chunk.values[first + i])[lane_id()] : float4{};
+      gains[i] = head.gain(head.nearest(place.offset + first + i));
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i < tokens) head.write_normalized(place.offset + first + i, 1 / kValueScale * reads[i], gains[i]);
+    }
   }
   if (tokens > kChunk || warp_id() >= kParts) return;
   for (int offset = max(count - kHistory, 0); offset < count; ++offset) head.save_input(warp_id(), offset);
