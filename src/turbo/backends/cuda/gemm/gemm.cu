@@ -58,6 +58,10 @@ Gemm::Gemm() {
 void Gemm::guess_large(const GemmClass& products, const Launcher& launcher, std::vector<Guess>& guesses) {
   const bool dense = products.bits == Dense::kBits;
   const bool expandable = kArch != 90 && round_up(products.columns, 128) * 2 * MmaTile::kRows <= launcher.scratch_bytes;
+  if (kArch == 90 && dense && products.tokens >= kStreamingTokens && products.tokens < kLargeTokens) {
+    // Most of each tile is empty, yet wgmma keeps up with memory if there are rows enough. Only timing can tell.
+    for (const int rows : kLargeRows) guesses.push_back({{nullptr, 1, rows}, INFINITY});
+  }
   if (dense ? products.tokens < kLargeTokens : products.tokens < kLargeFromTokens || !expandable) return;
   // Wide tiles move less, but on Hopper only narrow ones hide their epilogue, which counts where the sums are short.
   const double wide_cost = kArch == 90 ? 0.74 + 220. / products.columns : 0.8;

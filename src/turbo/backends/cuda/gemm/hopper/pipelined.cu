@@ -32,7 +32,7 @@ struct Pipelined {
   static constexpr int kThreads = (kMultiplyingWarps + (kTakesRegisters ? 4 : 2)) * kWarp;
   static constexpr int kStageBytes = kBoxes * Tokens * kBoxColumns * 2 + kMultiplyingWarps * Format::kRecordBytes;
   // The first x waits behind a whole ring of weights, so where memory is the bound, a shorter ring is faster.
-  static constexpr int kStages = std::max(3, (Tokens <= 32 ? 108 : 208) * 1024 / kStageBytes);
+  static constexpr int kStages = std::max(3, (Tokens <= 32 ? 108 : Tokens == 64 ? 144 : 208) * 1024 / kStageBytes);
   using Sums = MmaTile::Sums[kTokenTiles];
 
   struct Ring {

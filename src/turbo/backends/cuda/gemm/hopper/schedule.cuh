@@ -34,7 +34,8 @@ struct Schedule {
     if (grouping.tiles) return;
     const int left = order.tiles() % blocks;
     // Counted in records, a table costs more for more tokens, and so does the second kernel.
-    span = std::max({ceil_div(left * records, blocks), tile_tokens / 16, 2});
+    // A few tiles after a whole wave would otherwise be cut so finely that adding them takes several trips to L2.
+    span = std::max({ceil_div(left * records, blocks), tile_tokens / 16, order.tiles() > blocks ? 5 : 2});
     const int sharers = ceil_div(left * records, span);
     const bool fits = int64_t{sharers + left - 1} * tile_tokens * kRows * 4 <= launcher.scratch_bytes;
     if (fits && records - span >= 3 + tile_tokens / 12) shared_tiles = left;
