@@ -12,8 +12,8 @@ namespace {
 constexpr int kCostDoublingDepth = 32768;
 // About what a step costs whatever it holds, in prompt tokens: a pass over the weights, and its launches.
 constexpr int kStepOverhead = 128;
-// A card's large products take tokens in tiles that divide this.
-constexpr int kTileTokens = 256;
+// A card's large products take tokens in tiles of this many, or in pairs of them. One token costs as much as a tile.
+constexpr int kTileTokens = 128, kPairTokens = 2 * kTileTokens;
 
 // A budget is in tokens at depth 0. Deeper ones cost more, so chunks shrink and a step's time stays bounded.
 int64_t token_cost(const Prefill& prefill) { return 1 + prefill.start / kCostDoublingDepth; }
@@ -22,7 +22,12 @@ int64_t token_cost(const Prefill& prefill) { return 1 + prefill.start / kCostDou
 // its overhead. The mean wait is least when a step takes sqrt(2 x overhead x what is left).
 int64_t burst_budget(int64_t burst, int decoding) {
   const auto best = static_cast<int64_t>(std::sqrt(2. * kStepOverhead * burst));
-  return (best + decoding + kTileTokens / 2) / kTileTokens * kTileTokens - decoding;
+  return (best + decoding + kPairTokens / 2) / kPairTokens * kPairTokens - decoding;
+}
+
+// A chunk of several tiles makes room for the decoding tokens, which would otherwise start another.
+int64_t in_whole_tiles(int64_t chunk, int decoding) {
+  return chunk < 2 * kTileTokens ? chunk : chunk - (chunk + decoding) % kTileTokens;
 }
 
 // A prompt is short if it fits in a busy chunk. Only a burst of those makes streams wait for more than one such chunk.
@@ -37,7 +42,7 @@ int64_t step_budget(const std::vector<Prefill>& prefills, const Plan& plan, cons
     }
   }
   const int64_t least = plan.busy_prefill_chunk - (load.busy ? load.encoded : 0);
-  return std::min(full, std::max(least, burst_budget(burst, load.decoding)));
+  return std::min(full, std::max(in_whole_tiles(least, load.decoding), burst_budget(burst, load.decoding)));
 }
 
 // Lengthens a chunk, and returns what that cost.

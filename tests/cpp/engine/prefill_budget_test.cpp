@@ -50,7 +50,7 @@ Waits waits_in_burst(const Counts& lengths, const Plan& plan, int overhead) {
 }
 
 TEST(PrefillBudget, LongPromptsShareOneBusyChunk) {
-  for (const int decoding : {0, 1, 200}) {
+  for (const int decoding : {0, 128}) {
     EXPECT_EQ(choose_chunks(fresh({5000, 5000, 4000}), plan_with(), {true, decoding}), (Counts{512, 0, 0}));
     EXPECT_EQ(choose_chunks(fresh({5000, 600, 600}), plan_with(), {true, decoding}), (Counts{256, 256, 0}));
     EXPECT_EQ(total(choose_chunks(fresh(Counts(50, 513)), plan_with(), {true, decoding})), 512);
@@ -59,8 +59,19 @@ TEST(PrefillBudget, LongPromptsShareOneBusyChunk) {
 
 TEST(PrefillBudget, SoDoTheEndOfOneAndTheStartOfTheNext) {
   for (int decoding = 0; decoding < 256; ++decoding) {
-    EXPECT_EQ(choose_chunks({{4096, 500, 500}, {0, 5000, 5000}}, plan_with(), {true, decoding}), (Counts{500, 12}));
+    const Counts chunks = choose_chunks({{4096, 380, 380}, {0, 5000, 5000}}, plan_with(), {true, decoding});
+    EXPECT_EQ(chunks, (Counts{380, 132 - decoding % 128}));
   }
+}
+
+TEST(PrefillBudget, ABusyStepFillsWholeTilesAndStaysWithinAChunk) {
+  for (int decoding = 0; decoding < 256; ++decoding) {
+    for (const Counts& lengths : {Counts{5000}, Counts{500, 5000}}) {
+      const int tokens = total(choose_chunks(fresh(lengths), plan_with(), {true, decoding}));
+      EXPECT_TRUE(tokens > 384 && tokens <= 512 && (tokens + decoding) % 128 == 0) << tokens << " + " << decoding;
+    }
+  }
+  EXPECT_EQ(choose_chunks(fresh({5000}), plan_with(8192, 200), {true, 3}), Counts{200});
 }
 
 TEST(PrefillBudget, ALongPromptGetsAFullChunkWhenNoStreamWaits) {
@@ -88,7 +99,7 @@ TEST(PrefillBudget, ABurstsStepsFillWholeTiles) {
 }
 
 TEST(PrefillBudget, TheEncodersWorkComesOutOfTheChunk) {
-  EXPECT_EQ(choose_chunks(fresh({5000}), plan_with(), {true, 1, 200}), Counts{312});
+  EXPECT_EQ(choose_chunks(fresh({5000}), plan_with(), {true, 1, 128}), Counts{383});
   EXPECT_EQ(choose_chunks(fresh({20000}), plan_with(), {false, 0, 4096}), Counts{4096});
   EXPECT_EQ(choose_chunks(fresh({300}), plan_with(), {false, 0, 4096}), Counts{300});
 }

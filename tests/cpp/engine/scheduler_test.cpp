@@ -41,7 +41,7 @@ TEST(Scheduler, LongPromptsHoldUpAStreamByOneSmallChunk) {
   rig.step();
   rig.add(plain_request(1100, 2, 1));
   rig.add(plain_request(1100, 2, 2));
-  for (const Counts& step : {Counts{0, 512}, {0, 512}, {0, 76, 436}, {0, 0, 512}, {0, 152}, {0, 0}}) {
+  for (const Counts& step : {Counts{0, 511}, {0, 511}, {0, 78, 433}, {0, 0, 510}, {0, 157}, {0, 0}}) {
     EXPECT_EQ(chunks(rig.step()), step);
   }
 }
