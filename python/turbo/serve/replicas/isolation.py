@@ -16,6 +16,7 @@ _ALWAYS = {
 _LOCAL = {
     "RAY_AUTH_MODE": "token",  # or any user of the machine could run code as this one
     "RAY_enable_metrics_collection": "0",
+    "RAY_worker_niceness": "0",  # at its 15, any busy process starves a replica
     "RAY_worker_register_timeout_seconds": "300",  # a busy machine must not look like a broken one
     "RAY_enable_worker_prestart": "0",  # of an idle Python for each core
     "RAY_prestart_worker_first_driver": "0",

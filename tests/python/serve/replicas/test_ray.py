@@ -156,6 +156,7 @@ def test_a_local_ray_keeps_to_loopback_replaces_a_hung_engine_and_leaves_nothing
         server.headers.update(key)
         members = family(server.process.pid)
         assert processes(server, 0)[0] in members
+        assert os.getpriority(os.PRIO_PROCESS, processes(server, 0)[0]) == os.getpriority(os.PRIO_PROCESS, 0)
         assert not any("dashboard.py" in line for line in members.values())  # which would ask metadata servers
         found = addresses(set(members))
         assert len(found) > len(members)
