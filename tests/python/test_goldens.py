@@ -38,7 +38,7 @@ def test_several_ranks_match_the_goldens(shared, device, name, tp, graphs):
 
 @pytest.mark.ranks
 @pytest.mark.parametrize(("tp", "pp"), [(1, 3), (2, 2)])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name if name in THREE_LAYERS else pytest.param(name, marks=FULL) for name in NAMES])
 def test_stages_of_unequal_memory_match_the_goldens(shared, device, name, tp, pp):
     pp = pp if name in THREE_LAYERS else 2
     memory = ["3GiB", "1GiB", "2GiB", "1GiB"][: tp * pp]
@@ -47,7 +47,11 @@ def test_stages_of_unequal_memory_match_the_goldens(shared, device, name, tp, pp
 
 @pytest.mark.parametrize(
     ("tp", "pp"),
-    [(1, 1), pytest.param(2, 1, marks=pytest.mark.ranks), pytest.param(1, 2, marks=pytest.mark.ranks, id="stages")],
+    [
+        (1, 1),
+        pytest.param(2, 1, marks=pytest.mark.ranks),
+        pytest.param(1, 2, marks=[pytest.mark.ranks, FULL], id="stages"),
+    ],
 )
 @pytest.mark.parametrize("name", WITH_IMAGES)
 def test_answers_about_images_match_the_goldens(shared, device, name, tp, pp):

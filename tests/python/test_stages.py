@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 from support.checkpoints import Quantization, edit_tensors, write_checkpoint
 from support.drafts import write_with_head
-from support.engines import ENDLESS, is_idle, log_softmax, random_prompt, replay, wait_until
+from support.engines import ENDLESS, answer, is_idle, log_softmax, random_prompt, replay, wait_until
 from support.experts import write_experts
 from support.hybrids import write_hybrid
-from support.ranks import ranks_on
+from support.ranks import FULL, ranks_on
 from support.vision_models import picture, question, write_internvl, write_qwen_vl
 from test_sameness import until_preempted, worst_gap
 from test_speculation import CONFIGS, PROMPTS, SOURCES, assert_some_were_right_and_some_wrong, bits
@@ -112,7 +112,9 @@ def test_every_answer_is_exact_under_preemption_and_cancellation(tmp_path, name,
 
 
 @LAYOUTS
-@pytest.mark.parametrize("switches", [{}, {"cuda_graphs": False}], ids=["graphs", "no graphs"])
+@pytest.mark.parametrize(
+    "switches", [{}, pytest.param({"cuda_graphs": False}, marks=FULL)], ids=["graphs", "no graphs"]
+)
 def test_on_any_device_each_token_chosen_under_load_is_the_best_alone(tmp_path, device, switches, tp, pp):
     prompts = [random_prompt(length, seed=length) for length in (62, 61, 3, 66)]
     lengths = [80, 80, 8, 8]  # the first two come to three pages each, of the pool's five
@@ -135,6 +137,35 @@ def test_on_any_device_drafts_give_the_logprobs_of_a_replay(with_head, device, s
             for token, reported, row in zip(reply.token_ids, reply.logprobs, logprobs, strict=True):
                 assert abs(reported[token] - row[token]) < 0.05
         assert_some_were_right_and_some_wrong(engine)
+
+
+def squeezed(folder, device, stage):
+    """The stages of a plan with room to spare, and of one in which a stage has a byte too few. Their answers agree."""
+    fields = {"session_len": 64, "max_batch_size": 2, "max_prefill_token_num": 64, "cache_tokens": 128}
+
+    def run(**more):
+        with Engine(folder, **fields, **ranks_on(device, 1, 3), **more) as engine:
+            reply = answer(engine, random_prompt(9), max_new_tokens=8, ignore_eos=True, logprobs=0)
+            return engine._runtime.plan.stages, reply.logprobs
+
+    roomy, expected = run()
+    own, memory = roomy[stage], [2**30] * 3
+    memory[stage] = own.weights_bytes + own.workspace_bytes + own.cache_bytes + own.margin_bytes - 1
+    memory[stage] += own.staging_bytes if device == "cpu" else 0
+    tight, found = run(gpu_memory=memory)
+    assert found == (expected if device == "cpu" else [pytest.approx(table, abs=0.05) for table in expected])
+    return roomy, tight
+
+
+def test_a_smaller_card_takes_fewer_layers(tmp_path, device):
+    roomy, tight = squeezed(dense(tmp_path, num_hidden_layers=6).folder, device, 1)
+    assert (roomy[1].layers, tight[1].layers) == (2, 1)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
+def test_the_first_stage_can_leave_even_a_tied_embedding_in_host_memory(tmp_path, device):
+    roomy, tight = squeezed(dense(tmp_path, tie_word_embeddings=True).folder, device, 0)
+    assert roomy[0].host_embedding_bytes == 0 < tight[0].host_embedding_bytes
 
 
 def test_a_tensor_that_the_last_stage_cannot_read_is_the_error_and_no_stage_outlives_it(tmp_path):

@@ -30,16 +30,18 @@ std::string why_unavailable(const Ranks& ranks) {
 
 Devices open_devices(const Ranks& ranks, Checks checks) {
   Devices devices;
-  devices.share_a_card = ranks.kind == BackendKind::cuda && static_cast<int>(find_cards().cards.size()) < ranks.count;
+  const bool on_cards = ranks.kind == BackendKind::cuda;
+  const bool too_few = on_cards && static_cast<int>(find_cards().cards.size()) < ranks.count;
+  devices.share_a_card = too_few || (on_cards && ranks.stages > 1);
   BackendOptions options;
   options.kind = ranks.kind;
   options.checks = checks;
-  options.threads = ranks.count == 1 ? 2 : 1;
+  options.threads = ranks.count * ranks.stages == 1 ? 2 : 1;
   options.library_folder = std::filesystem::read_symlink("/proc/self/exe").parent_path();
   ConnectOptions connection;
   std::vector<Backend*> opened;
   for (int rank = 0; rank < ranks.count; ++rank) {
-    options.ordinal = connection.ordinals.emplace_back(devices.share_a_card ? 0 : rank);
+    options.ordinal = connection.ordinals.emplace_back(too_few ? 0 : rank);
     opened.push_back(devices.backends.emplace_back(open_backend(options)).get());
   }
   if (ranks.count > 1) devices.group = connect(opened, connection);
@@ -48,6 +50,12 @@ Devices open_devices(const Ranks& ranks, Checks checks) {
 
 Devices open_devices(const Ranks& ranks) {
   return open_devices(ranks, checks_from_environment() == Checks::separate ? Checks::separate : Checks::on);
+}
+
+std::vector<Devices> open_stages(const Ranks& ranks) {
+  std::vector<Devices> stages;
+  for (int stage = 0; stage < ranks.stages; ++stage) stages.push_back(open_devices(ranks));
+  return stages;
 }
 
 }  // namespace turbo::test

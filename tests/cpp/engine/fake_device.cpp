@@ -111,6 +111,8 @@ void FakeDevice::check(const Step& step) const {
                     ((later.start > earlier.start || (plan_.drafts.most > 0 && later.tokens.empty())) &&
                      !(earlier.sampling && !later.tokens.empty())),
                 "a slot was reused under a step in flight");
+        require(later.slot != earlier.slot || !later.tokens.empty() || plan_.pp() <= 1,
+                "a pipeline's first stage needs a token that has not left its last");
       }
     }
   }
@@ -322,6 +324,14 @@ Plan plain_plan(int pages, int page_tokens, int steps_in_flight) {
   plan.busy_prefill_chunk = 512;
   plan.step_tokens = plan.prefill_chunk + plan.max_batch_size;
   plan.steps_in_flight = steps_in_flight;
+  return plan;
+}
+
+Plan pipelined(Plan plan, const std::vector<int>& layers) {
+  plan.stages.clear();
+  int first = 0;
+  for (const int count : layers) plan.stages.emplace_back().layers = {std::exchange(first, first + count), count};
+  plan.steps_in_flight = plan.pp();
   return plan;
 }
 

@@ -85,5 +85,7 @@ Answer solo_answer(const Request& request, int session_len, bool guided = false)
 Request plain_request(int prompt_length, int max_new_tokens, int flavour = 0);
 // Its session is the whole pool.
 Plan plain_plan(int pages, int page_tokens, int steps_in_flight = 1);
+// The plan, with a stage of each of these numbers of layers, and a step in flight for each.
+Plan pipelined(Plan plan, const std::vector<int>& layers);
 
 }  // namespace turbo::test

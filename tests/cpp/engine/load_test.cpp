@@ -30,14 +30,17 @@ class GatedExecutor : public Executor {
 
 struct Service {
   Service(const Ranks& ranks, Settings settings, int steps_in_flight) {
-    TinyModel model;
+    TinyOptions options;
+    options.layers = std::max(options.layers, ranks.stages);
+    TinyModel model(tiny_spec(options));
     const ModelSpec& spec = model.spec();
     settings.tp = ranks.count;
+    settings.pp = ranks.stages;
     settings.threads = 2;
     Plan plan = make_plan(spec, settings, {ranks.kind, "", 4 * kGiB});
     plan.steps_in_flight = steps_in_flight;
     auto executor =
-        std::make_unique<GatedExecutor>(load_team(open_devices(ranks), spec, plan, model), gate.get_future());
+        std::make_unique<GatedExecutor>(load_pipeline(open_stages(ranks), spec, plan, model), gate.get_future());
     engine =
         std::make_unique<Engine>(std::move(executor), plan, Vocabulary{spec.vocabulary, spec.token_limit}, Checks::on);
   }
@@ -111,7 +114,7 @@ using CudaUnderLoad = testing::TestWithParam<Ranks>;
 TEST_P(CpuUnderLoad, AnswersAreBitIdenticalToSoloAnswers) {
   const std::vector<Request> requests = mixed_requests(65, 80);
   const std::vector<Answer> alone = answers_alone(GetParam(), requests);
-  for (const auto& [chunk, steps_in_flight] : {std::pair{17, 1}, {100, 2}}) {
+  for (const auto& [chunk, steps_in_flight] : {std::pair{17, 1}, {100, std::max(GetParam().stages, 2)}}) {
     int cache_hits = 0;
     for (const auto& [id, answer] : answers_under_load(GetParam(), requests, chunk, steps_in_flight)) {
       SCOPED_TRACE(concat("request ", id, ", with ", steps_in_flight, " steps in flight"));
@@ -140,9 +143,13 @@ TEST_P(CudaUnderLoad, FinishesEveryRequestAndGetsEveryPageBack) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(cpu, CpuUnderLoad, testing::Values(Ranks{BackendKind::cpu, 1}, Ranks{BackendKind::cpu, 2}),
+INSTANTIATE_TEST_SUITE_P(cpu, CpuUnderLoad,
+                         testing::Values(Ranks{BackendKind::cpu, 1}, Ranks{BackendKind::cpu, 2},
+                                         Ranks{BackendKind::cpu, 1, 3}),
                          testing::PrintToStringParamName());
-INSTANTIATE_TEST_SUITE_P(cuda, CudaUnderLoad, testing::Values(Ranks{BackendKind::cuda, 1}, Ranks{BackendKind::cuda, 4}),
+INSTANTIATE_TEST_SUITE_P(cuda, CudaUnderLoad,
+                         testing::Values(Ranks{BackendKind::cuda, 1}, Ranks{BackendKind::cuda, 4},
+                                         Ranks{BackendKind::cuda, 2, 2}),
                          testing::PrintToStringParamName());
 
 }  // namespace

@@ -35,6 +35,14 @@ Plan random_plan(Random& random, int page_tokens) {
   return plan;
 }
 
+// Some overlap nothing.
+void add_stages(Random& random, Plan& plan) {
+  std::vector<int> layers(random.between(2, 4));
+  for (int& count : layers) count = random.between(1, 3);
+  plan = pipelined(plan, layers);
+  if (random.one_in(6)) plan.steps_in_flight = 1;
+}
+
 // Half of the pools hold nothing but one session and its state.
 void add_states(Random& random, Plan& plan) {
   plan.state_blocks = random.between(1, 5);
@@ -132,6 +140,7 @@ struct Coverage {
 // at most one for each token that it has yet to run, besides those that were in flight before it and after its end.
 // A guided one waits for its masks, so it is not counted. Each tile adds its pieces, and those of a batch under way.
 // Near its end, one sits out for as long as its drafts in flight might finish it.
+// In a pipeline it waits for its own step to end, and then for each other micro-batch to have a turn.
 class ProgressWatch {
  public:
   void before_commit(const Rig& rig) {
@@ -143,6 +152,7 @@ class ProgressWatch {
       allowance_ = rig.requests[oldest_].prompt.size() + rig.solo(oldest_).tokens.size() + 2 * rig.plan.steps_in_flight;
       allowance_ += 2 * rig.plan.drafts.most * rig.plan.steps_in_flight * rig.plan.steps_in_flight;
       if (!rig.requests[oldest_].tiles.empty()) allowance_ += 2 * rig.requests[oldest_].tiles.size() * kMostPieces;
+      if (rig.plan.pp() > 1) allowance_ *= 2 * rig.plan.steps_in_flight;
     }
     ASSERT_GT(allowance_--, 0u) << "request " << oldest_ << " is starving";
   }
@@ -174,11 +184,12 @@ void expect_solo_answer(const Rig& rig, RequestId id, bool cancelled) {
 }
 
 void run_at_random(uint64_t seed, bool with_guides, bool with_states, bool with_images, DraftSource source,
-                   Coverage& coverage) {
+                   bool with_stages, Coverage& coverage) {
   constexpr int kRequests = 40;
   Random random(seed);
   const int page_tokens = random.between(1, 4);
   Plan plan = random_plan(random, page_tokens);
+  if (with_stages) add_stages(random, plan);
   if (with_states) add_states(random, plan);
   if (with_images) add_encoder(random, plan, page_tokens);
   if (source != DraftSource::none) add_drafts(random, plan, source);
@@ -235,12 +246,12 @@ void run_at_random(uint64_t seed, bool with_guides, bool with_states, bool with_
 }
 
 Coverage run_many(bool with_guides, bool with_states = false, bool with_images = false,
-                  DraftSource source = DraftSource::none) {
+                  DraftSource source = DraftSource::none, bool with_stages = false) {
   Coverage coverage;
-  const int runs = source == DraftSource::none ? 500 : 150;
+  const int runs = source == DraftSource::none && !with_stages ? 500 : 150;
   for (int seed = 0; seed < runs && !testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(concat("seed ", seed));
-    EXPECT_NO_THROW(run_at_random(seed, with_guides, with_states, with_images, source, coverage));
+    EXPECT_NO_THROW(run_at_random(seed, with_guides, with_states, with_images, source, with_stages, coverage));
   }
   EXPECT_GT(coverage.preemptions, with_states ? runs / 5 : runs);  // states leave room for fewer at once
   EXPECT_GT(coverage.cache_hits, with_images ? runs / 2 : runs);   // most pictures differ
@@ -290,6 +301,16 @@ TEST(SchedulerProperty, SoItIsWithImages) {
     EXPECT_GT(coverage.encodings_resumed, 500);
     EXPECT_GT(coverage.steps_that_only_encode, 500);
   }
+}
+
+TEST(SchedulerProperty, SoItIsInAPipeline) {
+  run_many(false, false, false, DraftSource::none, true);
+  const Coverage with_images = run_many(true, false, true, DraftSource::ngram, true);
+  EXPECT_GT(with_images.encodings_resumed, 100);
+  EXPECT_GT(with_images.accepted, 300);
+  const Coverage with_states = run_many(true, true, false, DraftSource::mtp, true);
+  EXPECT_GT(with_states.steps_that_restore, 100);
+  EXPECT_GT(with_states.accepted, 300);
 }
 
 }  // namespace
