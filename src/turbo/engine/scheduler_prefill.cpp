@@ -9,9 +9,11 @@ namespace turbo {
 void Scheduler::add_prefills(Step& step, Flight& flight) {
   std::vector<Sequence*> sequences;
   std::vector<TileScheduler::Reader> readers;
-  bool busy = false;  // a stream that sits this step out for its mask waits for it as much as one that is in it
+  // A stream waits for this step if its last token is in it, and also if it sits the step out, for its mask or because
+  // the drafts in flight may finish it.
+  bool busy = !step.sequences.empty();
   for (auto& [id, sequence] : running_) {
-    busy |= sequence.will_decode();
+    busy |= sequence.prefilled && !sequence.ended() && sequence.length() < sequence.position_limit;
     if (!sequence.prefilling()) continue;
     skip_cached_prefix(sequence);
     if (sequence.source) add_restore(sequence, step, flight);

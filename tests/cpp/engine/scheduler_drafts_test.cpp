@@ -132,6 +132,21 @@ TEST(SchedulerDrafts, TheLookupDraftsARepeatAndLeavesNoiseAlone) {
   }
 }
 
+TEST(SchedulerDrafts, AStreamThatItsDraftsInFlightMayFinishIsNotHeldUpByAFullChunk) {
+  DraftPlan drafts = costing(0.02);
+  drafts.fixed = true;
+  drafts.most = 3;
+  Rig rig(plan_with(drafts, 2), 4);
+  rig.device.hits = 0;
+  rig.add(plain_request(9, 6));
+  for (int step = 0; step < 2; ++step) rig.step();
+  ASSERT_EQ(rig.launch().value().sequences.at(0).drafts.size(), 3u);
+  rig.add(plain_request(3000, 1, 1));
+  const Step ahead = rig.launch().value();
+  ASSERT_EQ(ahead.sequences.size(), 1u);
+  EXPECT_EQ(ahead.sequences[0].token_count(), rig.plan.busy_prefill_chunk);
+}
+
 TEST(SchedulerDrafts, AStepWithAPromptHasNone) {
   Rig rig(plan_with(costing(0.02), 1), 4);
   rig.add(plain_request(9, 100));

@@ -55,6 +55,16 @@ TEST(Scheduler, SoTheyDoWhileTheStreamWaitsForItsMask) {
   EXPECT_EQ(chunks(rig.step()), Counts{512});
 }
 
+TEST(Scheduler, SoTheyDoUpToTheStreamsLastTokenAndNoLonger) {
+  Plan plan = plain_plan(200, 64);
+  plan.busy_prefill_chunk = 100;
+  Rig rig(plan, 64);
+  rig.add(plain_request(4, 3));
+  rig.step();
+  rig.add(plain_request(9000, 2, 1));
+  for (const Counts& step : {Counts{0, 100}, {0, 100}, {4096}}) EXPECT_EQ(chunks(rig.step()), step);
+}
+
 TEST(Scheduler, AStepsWorkOnTheQueueIsTheSameWithTenTimesAsManyWaiting) {
   const auto visits = [](int queued) {
     Rig rig(plain_plan(256, 4, 2), 4);
