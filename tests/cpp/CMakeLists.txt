@@ -9,9 +9,6 @@ target_link_libraries(test_support PUBLIC turbo_backends turbo_check GTest::gtes
 
 foreach(layer core ops check backends weights cache models engine)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${layer}/*.cpp)
-  if(NOT sources)
-    continue()
-  endif()
   add_executable(test_${layer} ${sources})
   target_link_libraries(test_${layer} PRIVATE turbo_${layer} test_support GTest::gtest_main)
   add_test(NAME ${layer} COMMAND test_${layer})

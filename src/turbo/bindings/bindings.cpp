@@ -9,11 +9,6 @@ DType dtype_named(const std::string& name) {
   fail<ModelError>("the type ", name, " is not supported");
 }
 
-py::dtype numpy_dtype(DType dtype) {
-  if (dtype == DType::bf16) return py::dtype::from_args(py::module_::import("ml_dtypes").attr("bfloat16"));
-  return py::dtype(concat(dtype));
-}
-
 Tensor as_tensor(const py::array& array, const std::string& name) {
   const py::ssize_t axes = array.ndim();
   require<ModelError>(axes == 1 || axes == 2, name, ": expected 1 or 2 dimensions, found ", axes);
@@ -34,10 +29,6 @@ Tensor as_tensor(const py::array& array, const std::string& name) {
                       name, ": expected an aligned array with contiguous rows");
   tensor.stride = row_bytes / element;
   return tensor;
-}
-
-py::array new_array(DType dtype, int64_t rows, int64_t columns) {
-  return py::array(numpy_dtype(dtype), std::vector<py::ssize_t>{rows, columns});
 }
 
 py::str as_text(const std::string& text) { return py::bytes(text).attr("decode")("utf-8", "replace"); }

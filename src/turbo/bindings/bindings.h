@@ -32,13 +32,9 @@ std::vector<Devices> take_devices(py::handle backend);
 
 // By NumPy's name for it. Throws ModelError for a type that the runtime lacks.
 DType dtype_named(const std::string& name);
-// bf16 is ml_dtypes.bfloat16.
-py::dtype numpy_dtype(DType dtype);
 // A view, which the array must outlive. A 1-D array is [1, n]. Rows may be strided, but not columns.
 // Throws ModelError, which calls the array `name`.
 Tensor as_tensor(const py::array& array, const std::string& name = "array");
-// Uninitialised.
-py::array new_array(DType dtype, int64_t rows, int64_t columns);
 
 // Bytes that are not UTF-8, as a path may hold, become U+FFFD.
 py::str as_text(const std::string& text);

@@ -59,8 +59,7 @@ class PageCache {
 
   std::vector<PageId> take_freed() { return pool_.take_freed(); }
   const PagePool& pool() const { return pool_; }
-  // Throws unless `held`, which names a page once for each holder, accounts for every page, and `anchors` for every
-  // anchor.
+  // Throws unless every page is accounted for. The lists name a page once for each holder, and for each anchor.
   void audit(const std::vector<PageId>& held, const std::vector<PageId>& anchors = {}) const;
 
  private:

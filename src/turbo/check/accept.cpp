@@ -27,8 +27,9 @@ AcceptCheck::AcceptCheck(const AcceptCase& spec) : round_(spec.round) {
     const int32_t tokens = drafts > 0 ? 1 + drafts : 1 + random.below(3);
     sequences_.push_back({slots[index], first, tokens, random.below(5000), 0, drafts});
     for (int token = 0; token < tokens; ++token) token_ids_.push_back(random.below(kVocabulary));
-    for (int token = 0; token < kVocabulary; ++token)
+    for (int token = 0; token < kVocabulary; ++token) {
       counts_.push_back(random.below(4) == 0 ? kCountMask - 1 : kInPrompt);
+    }
     for (int draft = 0; draft <= drafts && index % 7 != 5; ++draft) {
       SampleRow& row = rows_.emplace_back(kGreedyRow);
       row.sequence = index % 7 == 3 ? kPadding : index;

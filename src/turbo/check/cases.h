@@ -69,8 +69,7 @@ struct Verdict {
 // On a back end that is prepared for this case alone. Throws only for lack of memory.
 Verdict try_case(const Subject& subject, const Case& tried);
 
-// On one back end. The first failure is a DeviceError that names the op, the case, the kernel, the library and the
-// card.
+// On one back end. The first failure is a DeviceError that names the op, case, kernel, library and card.
 void require_cases(const Subject& subject, const std::vector<Case>& cases);
 
 }  // namespace turbo::check

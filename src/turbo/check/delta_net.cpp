@@ -63,8 +63,9 @@ DeltaNetCheck::DeltaNetCheck(const DeltaNetCase& spec)
   Random random("weights");
   convolution_ = random.values(kConvolutionTaps * shape.channels(), 0.6f);
   for (int tap = 0; tap < kConvolutionTaps; ++tap) lean_queries(&convolution_[tap * shape.channels()], shape);
-  for (int head = 0; head < shape.value_heads; ++head)
+  for (int head = 0; head < shape.value_heads; ++head) {
     log_rates_.push_back(spec.log_rate + random.between(-1.5f, 1.5f));
+  }
   step_biases_ = random.values(shape.value_heads);
   for (int i = 0; i < shape.value_dim; ++i) norm_.push_back(random.between(0.5f, 1.5f));
 

@@ -70,8 +70,9 @@ void RandomMatrix::draw_row(int64_t row, Random& random) {
   const float size = spec_.extreme && row % 3 != 0
                          ? extreme_size(row, format.dtype)
                          : std::exp2(random.between(-2, 1)) / std::sqrt(static_cast<float>(columns)) / integers;
-  if (!format.quantized())
+  if (!format.quantized()) {
     return narrow(random.values(columns, size).data(), weight_table_.row(row), format.dtype, columns);
+  }
 
   std::generate_n(weight_table_.row(row), weight_table_.columns, [&] {
     const uint8_t byte = random.below(256);
@@ -82,8 +83,9 @@ void RandomMatrix::draw_row(int64_t row, Random& random) {
   for (float& scale : scales) scale = size * random.between(0.25f, 2) * (random.below(4) == 0 ? -1 : 1);
   if (random.below(8) == 0) scales[random.below(scales.size())] = 0;
   narrow(scales.data(), scale_table_.row(row), format.dtype, scales.size());
-  if (format.zeros)
+  if (format.zeros) {
     std::generate_n(zero_table_.row(row), scales.size(), [&] { return random.below(1 << format.bits); });
+  }
 }
 
 OpLimits RandomMatrix::limits(int64_t tokens) const {

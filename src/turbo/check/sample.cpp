@@ -65,8 +65,9 @@ void add_mask(Draw& draw, int token_limit, Random& random) {
     if (kind == 1 || (kind == 2 && random.below(16) == 0)) word = random.bits();
   }
   for (const int32_t token : contenders(draw.logits, pick(random, {0, 1, 2, 7, 40}), random)) {
-    if (token / kMaskWordBits < mask_words(token_limit))
+    if (token / kMaskWordBits < mask_words(token_limit)) {
       draw.mask[token / kMaskWordBits] ^= 1u << token % kMaskWordBits;
+    }
   }
 }
 
@@ -227,8 +228,9 @@ std::vector<SampleCase> sample_cases() {
     cases.push_back({focus, 8200, 8193, 24});
     cases.push_back({focus, 151936, 151669, focus == Focus::everything ? 12 : 3});
   }
-  for (const int vocabulary : {1, 33, 1024, 1025, 4096, 32001})
+  for (const int vocabulary : {1, 33, 1024, 1025, 4096, 32001}) {
     cases.push_back({Focus::everything, vocabulary, vocabulary, 14});
+  }
   for (const int round : {kNoRound, 0, 3}) cases.push_back({Focus::drafts, 700, 690, 40, round});
   cases.push_back({Focus::everything, 9000, 3, 14});
   cases.push_back({Focus::everything, 270001, 270000, 1});

@@ -76,8 +76,9 @@ StepCheck::StepCheck(const StepCase& spec) : round_(spec.round) {
                           first_page, i < spec.decoding ? counts[i] - 1 : 0});
     for (int token = 0; token < counts[i]; ++token) token_ids_.push_back(random.below(kVocabulary));
     if (from_slot) std::fill_n(&token_ids_[first_token], i % 2 == 0 ? 1 + sequences_.back().drafts : 1, kFromSlot);
-    for (int page = 0; page * kPageTokens < kLongestHistory + counts[i]; ++page)
+    for (int page = 0; page * kPageTokens < kLongestHistory + counts[i]; ++page) {
       pages_.push_back(random.below(1 << 20));
+    }
   }
   if (spec.drafts > 0) token_ids_.resize(spec.decoding * (1 + spec.drafts));
   expected_ = compute(*open_reference(limits()));

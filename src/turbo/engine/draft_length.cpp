@@ -1,6 +1,5 @@
 #include "turbo/engine/draft_length.h"
 
-#include <algorithm>
 #include <cmath>
 
 namespace turbo {

@@ -20,8 +20,7 @@ class Acceptance {
     hits_ += hit;
     tries_ += 1;
   }
-  // For a token that no draft was tried on. The chance drifts back to where it began, so drafts get another try now and
-  // then.
+  // For a token that no draft was tried on. The chance drifts back to the prior, so drafts are tried again in time.
   void rest() { forget(1. / 256); }
 
  private:

@@ -14,7 +14,7 @@ constexpr int kLeastKeptTokens = 1024, kMostKeptTokens = 4096;
 // Of the products with weights.
 int64_t multiply_adds_a_token(const ModelSpec& spec) {
   int64_t total = 0;
-  for (auto [mixer, feed_forward] : spec.layers) {
+  for (const auto& [mixer, feed_forward] : spec.layers) {
     for (const MixerMatrix& matrix : matrices_of(mixer, spec.hidden)) total += matrix.rows * matrix.columns;
     const auto& experts = feed_forward.experts;
     total += 3 * (feed_forward.width + (experts ? int64_t{experts->chosen} * experts->width : 0)) * spec.hidden;

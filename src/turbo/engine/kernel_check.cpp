@@ -43,7 +43,7 @@ std::vector<FormatUse> format_uses(const ModelSpec& spec, const Plan& plan) {
     add(vision->projector.down, Output::logits, rows);
   }
   const Output onto_residual = plan.tp == 1 ? Output::add : Output::store;
-  for (auto [mixer, feed_forward] : spec.layers) {
+  for (const auto& [mixer, feed_forward] : spec.layers) {
     const auto& [width, gate, up, down, experts] = feed_forward;
     const bool fused = gate.format == up.format && gate.column_order == up.column_order;
     const std::vector<MixerMatrix> matrices = matrices_of(mixer, spec.hidden);

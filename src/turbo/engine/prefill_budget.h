@@ -22,8 +22,7 @@ struct StepLoad {
   int64_t encoded = 0;  // the encoder's work, in prompt tokens
 };
 
-// The encoder's part of a step, in prompt tokens: half of a chunk, so that neither images nor text keep the other
-// waiting.
+// The encoder's part of a step, in prompt tokens: half of a chunk, so that images and text do not starve each other.
 int64_t encoder_share(const Plan& plan, bool busy);
 
 // The length of each prompt's chunk, which may be 0. Prompts come oldest first.

@@ -37,8 +37,7 @@ struct Request {
   std::map<int64_t, double> logit_bias;  // -infinity bans a token
   std::optional<int64_t> logprobs;       // how many of the best to report beside the chosen one
   bool logits = false;                   // generate nothing, and deliver the prompt's logits
-  // For a hybrid model: lengths of the prompt's prefixes that later prompts are likely to share. None stands for its
-  // end.
+  // For a hybrid model: lengths of the prefixes that later prompts are likely to share. None stands for the whole.
   std::vector<int64_t> snapshot_points;
   std::vector<Tile> tiles;  // of its images, in the order of the prompt
 };

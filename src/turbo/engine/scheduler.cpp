@@ -126,8 +126,9 @@ bool Scheduler::make_room_to_decode() {
   for (;; preempt_youngest()) {
     int needed = 0;
     for (const auto& [id, sequence] : running_) {
-      if (can_decode(sequence))
+      if (can_decode(sequence)) {
         needed += sequence.scheduled == static_cast<int>(sequence.table.pages.size()) * page_tokens_;
+      }
     }
     if (needed <= states_.available()) return true;
     if (!flights_.empty()) return false;

@@ -1,5 +1,4 @@
 // The part of the scheduler that saves a hybrid model's states as snapshots, and resumes sequences from them.
-#include <algorithm>
 #include <utility>
 
 #include "turbo/engine/scheduler.h"

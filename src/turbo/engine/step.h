@@ -69,8 +69,8 @@ struct Step {
   // for each batch slot, and no block in it is both a source and a target.
   std::vector<BlockCopy> restores{}, saves{};
   Encoding encoding{};
-  int rounds =
-      0;  // of the MTP head, at the end. Rounds and drafts are only for a step whose sequences have no `tokens`.
+  // Of the MTP head, at the end. Rounds and drafts are only for a step whose sequences have no `tokens`.
+  int rounds = 0;
 };
 
 // Ids are as the device gave them. The scheduler checks them, so that a bad one fails only its own request.

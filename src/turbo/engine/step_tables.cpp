@@ -156,8 +156,8 @@ class TableWriter {
   }
 
   StepTables tables_;
-  int32_t sequences_ = 0, tokens_ = 0, samples_ = 0, pages_ = 0, masks_ = 0,
-          biases_;  // the next free row of each table
+  // The next free row of each table.
+  int32_t sequences_ = 0, tokens_ = 0, samples_ = 0, pages_ = 0, masks_ = 0, biases_;
 };
 
 }  // namespace

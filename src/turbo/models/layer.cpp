@@ -8,8 +8,9 @@ namespace turbo {
 namespace {
 
 std::unique_ptr<Sublayer> build_mixer(Builder& builder, const std::string& layer, const MixerSpec& mixer) {
-  if (const auto* spec = std::get_if<DeltaNetSpec>(&mixer))
+  if (const auto* spec = std::get_if<DeltaNetSpec>(&mixer)) {
     return build_delta_net(builder, layer + ".delta_net", *spec);
+  }
   return build_attention(builder, layer + ".attention", std::get<AttentionSpec>(mixer));
 }
 

@@ -54,7 +54,7 @@ void validate_delta_net(const std::string& name, const DeltaNetShape& shape) {
   validate_size(name + ".value_dim", shape.value_dim, kMaxDeltaNetDim, 8);
 }
 
-void validate_mixer(const std::string& layer, MixerSpec mixer, const ModelSpec& model) {
+void validate_mixer(const std::string& layer, const MixerSpec& mixer, const ModelSpec& model) {
   const auto* attention = std::get_if<AttentionSpec>(&mixer);
   const std::string name = layer + (attention ? ".attention" : ".delta_net");
   if (attention) {
@@ -152,18 +152,15 @@ void validate_mtp(const MtpSpec& spec, const ModelSpec& model) {
 
 }  // namespace
 
-std::vector<MixerMatrix> matrices_of(MixerSpec& mixer, int hidden) {
-  if (auto* spec = std::get_if<DeltaNetSpec>(&mixer)) {
+std::vector<MixerMatrix> matrices_of(const MixerSpec& mixer, int hidden) {
+  if (const auto* spec = std::get_if<DeltaNetSpec>(&mixer)) {
     const int keys = spec->shape.key_width(), values = spec->shape.value_width(), heads = spec->shape.value_heads;
-    return {{"q", &spec->q, keys, hidden},
-            {"k", &spec->k, keys, hidden},
-            {"v", &spec->v, values, hidden},
-            {"gate", &spec->gate, values, hidden},
-            {"beta", &spec->beta, heads, hidden, true},
-            {"decay", &spec->decay, heads, hidden, true},
+    return {{"q", &spec->q, keys, hidden},        {"k", &spec->k, keys, hidden},
+            {"v", &spec->v, values, hidden},      {"gate", &spec->gate, values, hidden},
+            {"beta", &spec->beta, heads, hidden}, {"decay", &spec->decay, heads, hidden},
             {"o", &spec->o, hidden, values}};
   }
-  AttentionSpec& spec = std::get<AttentionSpec>(mixer);
+  const AttentionSpec& spec = std::get<AttentionSpec>(mixer);
   const int queries = spec.heads * spec.head_dim, keys = spec.kv_heads * spec.head_dim;
   std::vector<MixerMatrix> matrices = {
       {"q", &spec.q, queries, hidden}, {"k", &spec.k, keys, hidden}, {"v", &spec.v, keys, hidden}};

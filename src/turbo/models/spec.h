@@ -84,13 +84,12 @@ struct ModelSpec {
 // One of a mixer's matrices.
 struct MixerMatrix {
   const char* name;
-  ProjectionSpec* projection;
+  const ProjectionSpec* projection;
   int64_t rows, columns;
-  bool stays_dense = false;  // under --quantize: it is tiny, and every later token depends on it
 };
 
 // All of a mixer's matrices, which point into it. The last is the output's.
-std::vector<MixerMatrix> matrices_of(MixerSpec& mixer, int hidden);
+std::vector<MixerMatrix> matrices_of(const MixerSpec& mixer, int hidden);
 
 // Throws a ModelError that names the field.
 void validate(const ModelSpec& spec);

@@ -22,7 +22,8 @@ class VisionWork {
     Range rows;  // of each, as PatchGrid counts them; in the last stage, whole tokens, and perhaps none
   };
 
-  // A piece has at most `piece_rows` rows, which is what an op may take: OpLimits::tokens.
+  // A piece has at most `piece_rows` rows, which is what a product may take: OpLimits::tokens. In the last stage, whose
+  // products take merged rows, that is rounded up to whole tokens.
   VisionWork(const VisionSpec& spec, const ImageShape& shape, int64_t piece_rows);
 
   const ImageShape& shape() const { return shape_; }

@@ -90,8 +90,9 @@ std::vector<int32_t> WeightLoader::read_order(const std::string& name, int64_t s
 PickedMatrix WeightLoader::kept_of(const HostMatrix& whole, const StoredMatrix& part) {
   const auto& [rows, columns, format] = part.shape;
   const Cut& cut = part.cut;
-  if (!part.row_order.empty())
+  if (!part.row_order.empty()) {
     return pick_rows(whole, &read_order(part.row_order, rows)[cut.rows.first], cut.rows.count);
+  }
   if (!part.picked) return {slice(whole, cut), {}};
   const std::vector<int32_t> order = read_order(part.column_order, columns);
   return pick_columns(slice(whole, {cut.rows, {0, columns}, cut.bias}),

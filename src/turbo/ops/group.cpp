@@ -97,8 +97,9 @@ struct Group::State {
 
 Group::Group(const std::vector<Backend*>& backends, std::unique_ptr<Transport> transport)
     : state_(std::make_unique<State>(backends, std::move(transport))) {
-  for (int rank = 0; rank < size(); ++rank)
+  for (int rank = 0; rank < size(); ++rank) {
     state_->communicators.emplace_back(*this, rank, backends[rank]->allocator());
+  }
   state_->watchdog = std::thread(&State::run_watchdog, state_.get());
 }
 

@@ -103,8 +103,9 @@ void FakeDevice::check(const Step& step) const {
 
   const std::set<int32_t> freed(step.freed_pages.begin(), step.freed_pages.end());
   for (const Step& unfinished : queue_) {
-    for (const int32_t page : blocks_of(unfinished))
+    for (const int32_t page : blocks_of(unfinished)) {
       require(!freed.count(page), "a page was freed under a step in flight");
+    }
     for (const StepSequence& earlier : unfinished.sequences) {
       for (const StepSequence& later : step.sequences) {
         require(later.slot != earlier.slot ||
@@ -166,8 +167,9 @@ SequenceResult FakeDevice::run(StepSequence sequence, int rounds) {
     require(slot.next_token && placed, "a slot does not hold this sequence's next token");
     sequence.start = slot.length;
     tokens = {*slot.next_token};
-    for (const int32_t given : sequence.drafts)
+    for (const int32_t given : sequence.drafts) {
       tokens.push_back(given == kFromSlot ? slot.drafts.at(tokens.size() - 1) : given);
+    }
   } else {
     slot.state.reset();
   }

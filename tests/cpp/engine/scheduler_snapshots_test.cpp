@@ -215,8 +215,9 @@ TEST(Snapshots, APreemptedRequestResumesFromTheBestThatThereIs) {
   rig.allow(late);
   int recomputed = 0;
   for (const Step& step : rig.run()) {
-    for (const StepSequence& sequence : step.sequences)
+    for (const StepSequence& sequence : step.sequences) {
       recomputed += sequence.prompt_length == 9 ? sequence.tokens.size() : 0;
+    }
   }
   EXPECT_EQ(recomputed, length - 8);
   EXPECT_EQ(rig.answers[victim].tokens, rig.solo(victim).tokens);
@@ -237,8 +238,9 @@ TEST(Snapshots, EachTurnOfAChatReusesTheLastEvenIfThePoolHoldsOnlyOne) {
 
 TEST(Snapshots, ASystemPromptOutlastsTheTurnsOfALongChat) {
   Rig rig(hybrid_plan(52, 4), kPage);
-  for (int history = 30; history < 200; history += 8)
+  for (int history = 30; history < 200; history += 8) {
     cached_tokens(rig, prompt_of(history, history + 2, 0, {16, history}));
+  }
   EXPECT_EQ(cached_tokens(rig, prompt_of(16, 30, 1, {16, 28})), 16);
 }
 

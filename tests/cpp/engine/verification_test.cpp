@@ -44,8 +44,9 @@ class Verification : public testing::TestWithParam<Ranks> {
     sequence.state.resize(plan_.state_blocks);
     std::iota(sequence.state.begin(), sequence.state.end(), 2 * kSequences + index * plan_.state_blocks);
     sequence.sampling = std::make_shared<SamplingParams>();
-    for (int position = 0; start == 0 && position < kPrompt; ++position)
+    for (int position = 0; start == 0 && position < kPrompt; ++position) {
       sequence.tokens.push_back(token_at(index, position));
+    }
     for (int draft = 0; draft <= drafts; ++draft) {
       const int32_t token = token_at(index, std::max(start + 1, kPrompt) + draft);
       sequence.masks.emplace_back(mask_words(kTokenLimit))[token / kMaskWordBits] = 1u << token % kMaskWordBits;
