@@ -294,6 +294,15 @@ TEST(SchedulerProperty, SoItIsWithDraftsFromEitherSource) {
   }
 }
 
+TEST(SchedulerProperty, SoItIsWithDraftsImagesStatesAndGuidesAtOnce) {
+  for (const DraftSource source : {DraftSource::ngram, DraftSource::mtp}) {
+    const Coverage coverage = run_many(true, true, true, source);
+    EXPECT_GT(coverage.accepted, 300);
+    EXPECT_GT(coverage.encodings_resumed, 100);
+    EXPECT_GT(coverage.steps_that_restore, 50);
+  }
+}
+
 TEST(SchedulerProperty, SoItIsWithImages) {
   for (const bool with_guides_and_states : {false, true}) {
     const Coverage coverage = run_many(with_guides_and_states, with_guides_and_states, true);

@@ -31,8 +31,9 @@ ModelSpec tiny_spec(const TinyOptions& options) {
     const bool hybrid = options.delta_net.value_heads > 0;
     if (hybrid) attention.gate = qkv;
     spec.layers.push_back({attention, {options.width, gate_up, gate_up, projection("feed_forward.down")}});
-    if (hybrid && index % 2 == 0)
+    if (hybrid && index % 2 == 0) {
       spec.layers.back().mixer = DeltaNetSpec{options.delta_net, qkv, qkv, qkv, qkv, qkv, qkv, o};
+    }
   }
   return spec;
 }
@@ -50,9 +51,8 @@ TinyModel::TinyModel(ModelSpec spec, uint32_t seed) : spec_(std::move(spec)), se
   if (!spec_.tied) put_projection("head", spec_.head, spec_.vocabulary, hidden, 0.25f);
   norm("norm", DType::f32, hidden);
   if (spec_.vision) put_vision(*spec_.vision);
-  for (size_t index = 0; index < spec_.layers.size(); ++index) {
-    auto& [mixer, feed_forward] = spec_.layers[index];
-    const std::string layer = concat("layers.", index, ".");
+  const auto put_layer = [&](const std::string& layer, const LayerSpec& parts) {
+    const auto& [mixer, feed_forward] = parts;
     norm(layer + "mixer_norm", DType::f16, hidden);
     const auto* attention = std::get_if<AttentionSpec>(&mixer);
     const std::string name = layer + (attention ? "attention." : "delta_net.");
@@ -73,7 +73,14 @@ TinyModel::TinyModel(ModelSpec spec, uint32_t seed) : spec_(std::move(spec)), se
     projection(layer + "feed_forward.gate", feed_forward.gate, feed_forward.width, hidden);
     projection(layer + "feed_forward.up", feed_forward.up, feed_forward.width, hidden);
     projection(layer + "feed_forward.down", feed_forward.down, hidden, feed_forward.width);
+  };
+  for (size_t index = 0; index < spec_.layers.size(); ++index) {
+    put_layer(concat("layers.", index, "."), spec_.layers[index]);
   }
+  if (!spec_.mtp) return;
+  for (const char* name : {"mtp.embedding_norm", "mtp.hidden_norm", "mtp.norm"}) norm(name, DType::f32, hidden);
+  projection("mtp.input", spec_.mtp->input, hidden, 2 * hidden);
+  put_layer("mtp.layer.", spec_.mtp->layer);
 }
 
 HostTensor TinyModel::read(const std::string& name) {
