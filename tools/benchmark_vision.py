@@ -20,7 +20,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from card_limits import measure_card
-from engines import TURBO_MEMORY, VLLM_CACHE_BYTES, confine_vllm
+from engines import TURBO_MEMORY, TURBOMIND_CACHE_SHARE, VLLM_CACHE_BYTES, confine_vllm
 from random_checkpoint import given_or_random
 from random_pictures import jpeg
 
@@ -44,7 +44,9 @@ def start_turbomind(model: str) -> Ask:
     from peer_configs import register_internvl
 
     register_internvl()
-    config = lmdeploy.TurbomindEngineConfig(session_len=SESSION_LEN, max_batch_size=BATCH, cache_max_entry_count=0.3)
+    config = lmdeploy.TurbomindEngineConfig(
+        session_len=SESSION_LEN, max_batch_size=BATCH, cache_max_entry_count=TURBOMIND_CACHE_SHARE
+    )
     pipe = lmdeploy.pipeline(model, backend_config=config, log_level="ERROR")
     if pipe.async_engine.backend != "turbomind":
         raise SystemExit("LMDeploy chose its PyTorch engine")

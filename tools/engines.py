@@ -14,7 +14,7 @@ Generate = Callable[[list[list[int]], int], list[list[int]]]  # prompts and a co
 SESSION_LEN, BATCH = 20000, 64
 LIMITS: dict[str, Any] = {"session_len": SESSION_LEN, "max_batch_size": BATCH, "enable_prefix_caching": False}
 # Half of an 80 GB card is more than any workload takes, the states of a 27B hybrid included.
-TURBO_MEMORY, VLLM_CACHE_BYTES = "35GiB", 14 * 2**30
+TURBO_MEMORY, VLLM_CACHE_BYTES, TURBOMIND_CACHE_SHARE = "35GiB", 14 * 2**30, 0.3
 
 
 def start_turbo(model: str) -> Generate:
@@ -32,7 +32,8 @@ def start_turbomind(model: str) -> Generate:
     import lmdeploy
     from lmdeploy.turbomind import TurboMind
 
-    engine = TurboMind.from_pretrained(model, engine_config=lmdeploy.TurbomindEngineConfig(**LIMITS))
+    config = lmdeploy.TurbomindEngineConfig(cache_max_entry_count=TURBOMIND_CACHE_SHARE, **LIMITS)
+    engine = TurboMind.from_pretrained(model, engine_config=config)
     instances = [engine.create_instance() for _ in range(BATCH)]
     session_ids, loop = itertools.count(1), asyncio.new_event_loop()
 
