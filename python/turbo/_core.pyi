@@ -250,7 +250,7 @@ class Suite(_Bound):
 def round_head(head: Sequence[float], bits: int) -> list[float]:
     """What a cache of 8 or 4 bits gives back for one key or value, still rotated."""
 
-# engine/plan.h
+# engine/plan/plan.h
 
 class DraftSource(enum.Enum):
     __pybind11_native_enum__: object

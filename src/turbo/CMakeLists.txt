@@ -16,7 +16,7 @@ turbo_layer(backends SOURCES backends/*.cpp backends/nccl/*.cpp NEEDS turbo_refe
 turbo_layer(weights SOURCES weights/*.cpp NEEDS turbo_ops)
 turbo_layer(cache SOURCES cache/*.cpp NEEDS turbo_core)
 turbo_layer(models SOURCES models/*.cpp NEEDS turbo_weights)
-turbo_layer(engine SOURCES engine/*.cpp NEEDS turbo_models turbo_cache turbo_check)
+turbo_layer(engine SOURCES engine/*.cpp engine/*/*.cpp NEEDS turbo_models turbo_cache turbo_check)
 
 # A CUDA library passes C++ objects to the runtime, so both must have been built from the same interface.
 file(GLOB interface CONFIGURE_DEPENDS core/*.h ops/*.h backends/*.h)

@@ -8,7 +8,7 @@
 #include "turbo/backends/factory.h"
 #include "turbo/bindings/bindings.h"
 #include "turbo/engine/home_process.h"
-#include "turbo/engine/team.h"
+#include "turbo/engine/run/team.h"
 #include "turbo/ops/bandwidth.h"
 
 namespace turbo {

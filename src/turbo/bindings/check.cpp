@@ -1,6 +1,6 @@
 #include "turbo/bindings/bindings.h"
 #include "turbo/check/cases.h"
-#include "turbo/engine/team.h"
+#include "turbo/engine/run/team.h"
 #include "turbo/ops/kv_quantize.h"
 
 namespace turbo {

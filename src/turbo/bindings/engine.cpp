@@ -3,8 +3,8 @@
 
 #include "turbo/backends/factory.h"
 #include "turbo/bindings/bindings.h"
-#include "turbo/engine/draft_probe.h"
-#include "turbo/engine/pipeline.h"
+#include "turbo/engine/run/draft_probe.h"
+#include "turbo/engine/run/pipeline.h"
 
 namespace turbo {
 namespace {

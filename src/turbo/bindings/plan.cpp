@@ -1,9 +1,9 @@
-#include "turbo/engine/plan.h"
+#include "turbo/engine/plan/plan.h"
 
 #include <pybind11/native_enum.h>
 
 #include "turbo/bindings/bindings.h"
-#include "turbo/engine/layouts.h"
+#include "turbo/engine/plan/layouts.h"
 
 namespace turbo {
 namespace {

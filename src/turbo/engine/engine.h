@@ -6,9 +6,9 @@
 #include "turbo/core/allocator.h"
 #include "turbo/engine/home_process.h"
 #include "turbo/engine/outbox.h"
-#include "turbo/engine/plan.h"
+#include "turbo/engine/plan/plan.h"
 #include "turbo/engine/request.h"
-#include "turbo/engine/scheduler.h"
+#include "turbo/engine/schedule/scheduler.h"
 #include "turbo/engine/step.h"
 
 namespace turbo {

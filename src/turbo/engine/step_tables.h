@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "turbo/engine/plan.h"
+#include "turbo/engine/plan/plan.h"
 #include "turbo/engine/step.h"
 #include "turbo/ops/batch.h"
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "turbo/cache/tile_span.h"
-#include "turbo/engine/image_plan.h"
+#include "turbo/engine/plan/image_plan.h"
 #include "turbo/ops/rope.h"
 
 namespace turbo {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "turbo/engine/plan.h"
+#include "turbo/engine/plan/plan.h"
 #include "turbo/models/decoder.h"
 
 namespace turbo {

@@ -10,7 +10,7 @@
 #include "support/tiny_model.h"
 #include "support/tiny_vision.h"
 #include "turbo/core/error.h"
-#include "turbo/engine/scheduler.h"
+#include "turbo/engine/schedule/scheduler.h"
 
 namespace turbo::test {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <ostream>
 
-#include "turbo/engine/pipeline.h"
+#include "turbo/engine/run/pipeline.h"
 
 namespace turbo::test {
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "turbo/core/error.h"
-#include "turbo/engine/device_images.h"
+#include "turbo/engine/run/device_images.h"
 
 namespace turbo::test {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "engine/fake_encoder.h"
-#include "turbo/engine/plan.h"
+#include "turbo/engine/plan/plan.h"
 #include "turbo/engine/request.h"
 #include "turbo/engine/step.h"
 

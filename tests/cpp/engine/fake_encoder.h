@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "turbo/engine/plan.h"
+#include "turbo/engine/plan/plan.h"
 #include "turbo/engine/step.h"
 
 namespace turbo::test {

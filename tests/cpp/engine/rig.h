@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "engine/fake_device.h"
-#include "turbo/engine/scheduler.h"
+#include "turbo/engine/schedule/scheduler.h"
 
 namespace turbo::test {
 

@@ -5,7 +5,7 @@
 #include "support/backends.h"
 #include "support/tiny_model.h"
 #include "turbo/core/host_device.h"
-#include "turbo/engine/team.h"
+#include "turbo/engine/run/team.h"
 
 namespace turbo::test {
 namespace {
