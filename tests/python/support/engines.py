@@ -37,11 +37,11 @@ def replay(engine, prompt, tokens):
     return engine.logits([*prompt, *tokens[:-1]])[len(prompt) - 1 :]
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=60, pause=0.002):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.002)
+        time.sleep(pause)
 
 
 def is_idle(engine):

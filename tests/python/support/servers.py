@@ -105,7 +105,7 @@ def command(log, *arguments, program=("-m", "turbo"), **options):
     ]
     with Path(log).open("w") as file, subprocess.Popen(words, stdout=file, stderr=file, **options) as process:
         try:
-            wait_until(lambda: "turbo: serving" in log.read_text() or process.poll() is not None, seconds=600)
+            wait_until(lambda: "turbo: serving" in log.read_text() or process.poll() is not None, 600, pause=0.05)
             announced = re.search(r"turbo: serving .* at (\S+)", log.read_text())
             assert announced, log.read_text()
             with Client(announced[1], verify=False) as client:

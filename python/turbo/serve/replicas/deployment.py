@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _RAY_ERRORS = (RayError, RayServeException, asyncio.TimeoutError, TimeoutError)
 _PLACEMENT_SECONDS = 300  # for a first process to run, before it loads anything
+_HEALTH_SECONDS = 30  # three in a row end a replica. The front avoids it long before, and a reload is dear.
 _REMOVAL_SECONDS = 90
 
 
@@ -30,6 +31,7 @@ class Application:
 
     def __init__(self, name: str, handle: DeploymentHandle[Any]) -> None:
         self._name, self._handle = name, handle
+        self._call: asyncio.Future[Report] | None = None
 
     async def follow(self, replica: Replica) -> None:
         """Tells the fleet of each process that Serve starts, and of why one could not."""
@@ -46,10 +48,13 @@ class Application:
             await asyncio.sleep(REPORT_SECONDS)
 
     async def _report(self) -> Report | None:
+        """A call that is slow stays open for the next time. Serve holds one until there is a process to take it."""
         with contextlib.suppress(*_RAY_ERRORS):
-            call: Any = self._handle.report.remote()
-            report: Report = await asyncio.wait_for(call, ANSWER_SECONDS)
-            return report
+            self._call = call = self._call or asyncio.ensure_future(self._handle.report.remote())
+            await asyncio.wait([call], timeout=ANSWER_SECONDS)
+            if call.done():
+                self._call = None
+                return None if call.cancelled() else call.result()
         return None
 
     def _failure(self, overdue: bool) -> str | None:
@@ -62,7 +67,7 @@ class Application:
         message = "\n".join(deployment.message for deployment in status.deployments.values()).strip() or status.message
         if status.status == "DEPLOY_FAILED":
             return f"Ray could not start its process (has every machine this version of turbo?): {message}"
-        return f"Ray found no place for it in {_PLACEMENT_SECONDS} s: {message}" if overdue else None
+        return f"Ray has not got it running in {_PLACEMENT_SECONDS} s: {message}" if overdue else None
 
 
 def _pass_on(report: Report, last: Report | None, replica: Replica) -> None:
@@ -72,7 +77,7 @@ def _pass_on(report: Report, last: Report | None, replica: Replica) -> None:
     if report.failure:
         replica.failed(report.failure)
     elif last and last.process != report.process and not (last.post or last.failure):
-        replica.failed(f"its process on {last.process[0]} died as it loaded the model: is that machine out of memory?")
+        replica.failed(f"its process on {last.process[0]} died or froze as it loaded: is that machine out of memory?")
 
 
 def deploy(prefix: str, count: int, recipe: Recipe, share: Share, key: str) -> list[Application]:
@@ -82,7 +87,7 @@ def deploy(prefix: str, count: int, recipe: Recipe, share: Share, key: str) -> l
         name="replica",
         ray_actor_options={"num_cpus": share.cpus, "num_gpus": share.gpus},
         health_check_period_s=1,
-        health_check_timeout_s=ANSWER_SECONDS,
+        health_check_timeout_s=_HEALTH_SECONDS,
         max_constructor_retry_count=1,
         graceful_shutdown_wait_loop_s=0.1,  # the front has drained them
         graceful_shutdown_timeout_s=5,

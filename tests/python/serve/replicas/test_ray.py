@@ -70,7 +70,7 @@ def processes(server, number):
 
 def sleepily(condition):
     """For a condition that is costly to test."""
-    wait_until(lambda: condition() or threading.Event().wait(0.2), PATIENCE)
+    wait_until(condition, PATIENCE, pause=0.2)
 
 
 @pytest.fixture(scope="module")
