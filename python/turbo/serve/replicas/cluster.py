@@ -132,7 +132,8 @@ def _connected(address: str, failure: str) -> Iterator[None]:
         except SystemExit:  # Ray's handler of SIGTERM
             raise SystemExit from None
         except Exception as cause:
-            raise Error(f"{failure}: {cause.__cause__ or cause}") from None
+            reason = str(cause.__cause__ or cause).partition(" Last connection error")[0]  # a traceback follows
+            raise Error(f"{failure}: {reason}") from None
         signal.signal(signal.SIGTERM, on_sigterm)
         yield
     finally:
