@@ -75,7 +75,7 @@ TEST(PageCache, ALateHitReplacesReservedPages) {
   PageTable table;
   cache.grow(table, 5);
   cache.release(compute(cache, {1, 2, 3, 4}).pages);
-  cache.reuse(table, {1, 2, 3, 4, 5}, 4);
+  cache.reuse(table, Tokens{1, 2, 3, 4, 5}, 4);
   EXPECT_EQ(table.pages, (Pages{3, 4, 2}));
   EXPECT_EQ(table.indexed, 2);
   cache.audit(table.pages);
@@ -84,9 +84,9 @@ TEST(PageCache, ALateHitReplacesReservedPages) {
 TEST(PageCache, OnlyPagesInUseAreSharedForNothing) {
   PageCache cache(8, kTokensAPage);
   cache.release(compute(cache, {1, 2, 3, 4}).pages);
-  EXPECT_EQ(cache.shared_pages({1, 2, 3, 4}, 4), 0);
+  EXPECT_EQ(cache.shared_pages(Tokens{1, 2, 3, 4}, 4), 0);
   compute(cache, {1, 2});
-  EXPECT_EQ(cache.shared_pages({1, 2, 3, 4}, 4), 1);
+  EXPECT_EQ(cache.shared_pages(Tokens{1, 2, 3, 4}, 4), 1);
 }
 
 }  // namespace
