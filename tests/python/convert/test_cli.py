@@ -179,7 +179,7 @@ def test_memory_follows_the_largest_tensor_and_not_the_model(tmp_path):
         import pathlib, sys
         from turbo.convert import model, output
         with model.open_model(sys.argv[1]).weights() as weights:
-            output._write_safetensors(pathlib.Path("/dev/null"), weights.tensors)
+            output._write_safetensors(pathlib.Path("/dev/null"), weights.tensors, lambda size: None)
         print(pathlib.Path("/proc/self/status").read_text().partition("VmHWM:")[2].split("kB")[0])
     """
     peak = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True, check=True).stdout
