@@ -420,7 +420,7 @@ TEST_P(RankTest, APlanThatCannotRunIsRefused) {
   settings.tp = GetParam().count == 1 ? 2 : 1;
   EXPECT_THROW(load(model), Error);
   settings.tp = GetParam().count;
-  settings.gpu_memory = 1000;
+  settings.rank_memory = {1000};
   EXPECT_THROW(load(model), OutOfMemoryError);
 }
 
