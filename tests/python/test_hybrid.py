@@ -84,7 +84,7 @@ def test_logits_agree_on_several_ranks(tmp_path, device, tp, options):
 
 def test_ranks_that_cannot_share_the_heads_are_refused(tmp_path):
     folder = write_hybrid(tmp_path, linear_num_value_heads=6).folder
-    with pytest.raises(turbo.ModelError, match=r"2 key and 6 value heads .* the sizes that work are 1, 2$"):
+    with pytest.raises(turbo.ModelError, match=r"2 key and 6 value heads .* the sizes that work are 1, 2\. "):
         logits(folder, tp=4)
 
 

@@ -26,7 +26,7 @@ class DecoderTest : public testing::Test {
  protected:
   DecoderTest() {
     backend->prepare({kTokens, 1, kPageTokens, 8, 32, 128, 512, 1 << 20, 1});
-    const Batch batch{upload<int32_t>({0, 0, kTokens, 0, 0}, DType::i32, 1),
+    const Batch batch{upload<int32_t>({0, 0, kTokens, 0, 0, 0, 0}, DType::i32, 1),
                       upload<int32_t>({0}, DType::i32, 1),
                       upload<int32_t>({7, 3, 9, 1, 4}, DType::i32, kTokens),
                       upload<int32_t>({0, 1, 2, 3, 4}, DType::i32, kTokens),
