@@ -1,14 +1,24 @@
 # One program for each folder, named as in test_core. They land beside the CUDA libraries, and find them there.
 find_package(GTest REQUIRED)
 set(CMAKE_CXX_FLAGS_RELEASE -O1)  # quicker to build, and the tests spend their time in the libraries
+if(TURBO_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE -Og)
+endif()
+set(layers core ops check backends weights cache models engine)
+if(TURBO_SANITIZE STREQUAL "thread")  # the others start no thread that these do not
+  set(layers core backends engine)
+endif()
 
 file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support STATIC ${support})
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(test_support PUBLIC turbo_backends turbo_check GTest::gtest)
 
-foreach(layer core ops check backends weights cache models engine)
+foreach(layer ${layers})
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${layer}/*.cpp)
+  if(TURBO_SANITIZE STREQUAL "thread")
+    list(FILTER sources EXCLUDE REGEX "/engine/(plan|schedule)/")
+  endif()
   add_executable(test_${layer} ${sources})
   target_link_libraries(test_${layer} PRIVATE turbo_${layer} test_support GTest::gtest_main)
   add_test(NAME ${layer} COMMAND test_${layer})

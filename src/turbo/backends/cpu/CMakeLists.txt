@@ -28,6 +28,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   turbo_cpu_kernels(avx2 SOURCES kernels/*.cpp kernels/rounded/integers.cpp FLAGS ${avx2})
+  if(TURBO_SANITIZE)  # the same source again, whose unrolled loops take minutes to instrument
+    return()
+  endif()
   turbo_cpu_kernels(avx512bw SOURCES kernels/*.cpp kernels/rounded/integers.cpp FLAGS ${avx512})
   # Each extension replaces only the products that use it.
   turbo_cpu_kernels(avx512vnni SOURCES kernels/rounded/integers.cpp FLAGS ${avx512} -mavx512vnni)
