@@ -20,6 +20,7 @@ def reserve_port(host: str, port: int) -> socket.socket:
             except OSError:  # only now, since two sockets that both allow reuse can bind one port
                 listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 listener.bind(address)
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
             on_failure.pop_all()
     except (OSError, UnicodeError) as cause:
         raise _cannot_listen(host, port, cause) from None
