@@ -58,6 +58,8 @@ class Front(Host):
             case "GET", "/terminate":
                 self.terminate()
                 return Response()
+        if method != method.upper():  # the relay's client would make it one that has passed none of its checks
+            raise ApiError(405, "Method Not Allowed")
         if not path.startswith("/"):
             raise ApiError(404, "Not Found")
         return None

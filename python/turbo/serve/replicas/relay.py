@@ -15,7 +15,7 @@ from turbo.serve.replicas.streams import Stream, error_in
 
 _T = TypeVar("_T")
 
-_MOST_ATTEMPTS = 3  # that reach a replica, so that a request which brings one down does not go round them all
+_MOST_ATTEMPTS = 3  # that may have harmed a replica, so that a request which brings one down spares the rest
 _PATIENCE_SECONDS = 120  # for a replacement, while no replica is up
 _OWN_HEADERS = (b"connection", b"date", b"transfer-encoding")
 
@@ -106,6 +106,7 @@ class Relay:
             self._refused_by.add(post)
             if refusal.status >= 500 and replica.up:
                 await replica.probe()  # if that was its last word, there is a replacement to wait for
+            self._attempts -= replica.up and refusal.status != 500  # being full or too short did it no harm
             return refusal
         except UNREACHABLE as cause:
             self._attempts -= isinstance(cause, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
@@ -257,6 +258,25 @@ def test_a_prompt_that_is_too_long_for_one_replica_goes_to_a_longer_one(start, e
     assert front.ask("/v1/completions", prompt="a" * 600, max_tokens=1)["usage"]["prompt_tokens"] == 600
     refusal = front.post("/v1/completions", json={"prompt": "b" * 2**17}).json()["error"]
     assert (refusal["code"], "allows 131072" in refusal["message"]) == ("context_length_exceeded", True)
+
+
+@pytest.fixture
+def ever_longer(long_winded):
+    fields = {"device": "cpu", "threads": 1, "max_batch_size": 1, "cache_tokens": 4096}
+    with contextlib.ExitStack() as stack:
+        sizes = (64, 128, 192, 2048)
+        yield [stack.enter_context(turbo.Engine(long_winded, session_len=size, **fields)) for size in sizes]
+
+
+def test_refusals_do_not_use_up_a_requests_attempts(ever_longer, start):
+    assert start(ever_longer).ask("/v1/completions", prompt=[5] * 500, max_tokens=1)["usage"]["prompt_tokens"] == 500
+
+
+def test_a_method_in_lower_case_is_not_relayed(start):
+    url = start().base_url
+    with socket.create_connection((url.host, url.port), 60) as connection:
+        connection.sendall(b"get /metrics HTTP/1.1\r\nhost: x\r\n\r\n")
+        assert connection.recv(100).startswith(b"HTTP/1.1 405")
 
 
 def test_sessions_are_unique_and_can_be_aborted_across_replicas(start, engines):
