@@ -4,17 +4,14 @@ import asyncio
 import contextlib
 import random
 import string
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from support.engines import wait_until
-from support.servers import Client
+from support.servers import hosting
 
 from turbo.serve.app import Access, behind_door
-from turbo.serve.listener import reserve_port
 from turbo.serve.replicas.fleet import Post, watched_fleet
 from turbo.serve.replicas.front import Front
-from turbo.serve.server import serve, until
+from turbo.serve.server import until
 from turbo.serve.settings import ServerConfig
 
 REPLICA_KEY = "between the front and its replicas"
@@ -63,35 +60,21 @@ class Cable:
                     writer.write(data)
 
 
-@contextlib.contextmanager
 def fronting(*servers, keys=(), **config):
     """Yields a Client, with the `front` and a cable to each server. Those must take REPLICA_KEY."""
-    ready = threading.Event()
 
-    async def announce():
-        ready.set()
-
-    async def main(listener):
+    async def main(client, run):
         async with watched_fleet(len(servers), REPLICA_KEY) as fleet:
             client.front = front = Front(fleet, ServerConfig(**config))
             client.cables = list(map(Cable, servers, fleet.replicas))
             for cable in client.cables:
                 await cable.listen()
             await until(lambda: fleet.up == fleet.replicas, 60)
-            await serve(front, behind_door(front, front, Access(keys)), listener, None, announce)
+            await run(front, behind_door(front, front, Access(keys)))
             for cable in client.cables:
                 cable.close()
 
-    with reserve_port("127.0.0.1", 0) as listener, Client(f"http://127.0.0.1:{listener.getsockname()[1]}") as client:
-        thread = threading.Thread(target=asyncio.run, args=[main(listener)], daemon=True)
-        thread.start()
-        wait_until(lambda: ready.is_set() or not thread.is_alive())
-        try:
-            yield client
-        finally:
-            client.front.stop()
-            client.front.stop()
-            thread.join()
+    return hosting(main)
 
 
 def by_replica(client, name):

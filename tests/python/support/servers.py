@@ -64,30 +64,38 @@ class Client(httpx.Client):
 
 
 @contextlib.contextmanager
-def serving(engine, *, keys=(), origins=(), defaults=None, **config):
-    """Yields a Client, whose `service` is the server's. `config` holds ServerConfig's fields."""
-    services = []
+def hosting(main):
+    """Runs `main(client, run)` on a thread, and yields the Client once `run(host, app)` listens on a free port."""
+    hosts = []
 
-    async def main(listener):
-        service = Service(engine, ServerConfig(**config), MODEL, defaults or {})
-
+    async def run(host, app):
         async def announce():
-            services.append(service)
+            hosts.append(host)
 
-        with contextlib.closing(service):
-            await serve(service, make_app(service, Access(keys, origins)), listener, None, announce)
+        await serve(host, app, listener, None, announce)
 
     with reserve_port("127.0.0.1", 0) as listener, Client(f"http://127.0.0.1:{listener.getsockname()[1]}") as client:
-        thread = threading.Thread(target=asyncio.run, args=[main(listener)], daemon=True)
+        thread = threading.Thread(target=asyncio.run, args=[main(client, run)], daemon=True)
         thread.start()
-        wait_until(lambda: services or not thread.is_alive())
-        (client.service,) = services
+        wait_until(lambda: hosts or not thread.is_alive())
+        (host,) = hosts
         try:
             yield client
         finally:
-            client.service.stop()
-            client.service.stop()
+            host.stop()
+            host.stop()
             thread.join()
+
+
+def serving(engine, *, keys=(), origins=(), defaults=None, **config):
+    """Yields a Client, whose `service` is the server's. `config` holds ServerConfig's fields."""
+
+    async def main(client, run):
+        client.service = service = Service(engine, ServerConfig(**config), MODEL, defaults or {})
+        with contextlib.closing(service):
+            await run(service, make_app(service, Access(keys, origins)))
+
+    return hosting(main)
 
 
 @contextlib.contextmanager
