@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from turbo import _core
 from turbo._device import choose_cards
+from turbo._room import ordinals_of
 from turbo.config import EngineConfig
 from turbo.errors import DeviceError, Error
 
@@ -47,7 +48,7 @@ def share_of(engine: EngineConfig, count: int, machines: Sequence[Machine], *, h
 
 
 def _cards_needed(engine: EngineConfig) -> int:
-    cards = set(engine.devices or range(engine._ranks))
+    cards = set(ordinals_of(engine))
     if max(cards) >= len(cards):
         raise Error(
             f"with --replicas, --devices numbers each replica's own cards from 0, so it cannot be {engine.devices}: "
